@@ -1,0 +1,179 @@
+"""The part of a penalty layer that doesn't depend on the penalty."""
+
+import math
+import numbers
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mixedgrad._norms import RecordedCall, require_count
+from mixedgrad._notices import warn_once
+from mixedgrad._tf import graphs, keras_internals
+from mixedgrad.layers._wrapper import Wrapper
+
+Selection = int | str | Sequence[int | str] | None
+
+# XLA can't compile a recurrent layer's backward loop inside a branch, and on a CPU it runs a
+# convolution there several times slower.
+_SLOW_IN_XLA_BRANCHES = ("Conv", "DepthwiseConv", "While", "StatelessWhile")
+
+
+def require_number(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= value < math.inf:
+        raise ValueError(
+            f"`{name}` must be a finite number, 0 or more. Received: {name}={value!r}."
+        )
+
+
+def _checked_selection(name: str, selection: Selection) -> list[int | str] | None:
+    if selection is None:
+        return None
+    keys = list(selection) if isinstance(selection, list | tuple) else [selection]
+    if (
+        not keys
+        or not all(isinstance(key, int | str) for key in keys)
+        or len(set(keys)) < len(keys)
+    ):
+        raise ValueError(
+            f"`{name}` must be distinct indices or keys. Received: {name}={selection!r}."
+        )
+    return keys
+
+
+def _select(name: str, keys: Sequence[int | str] | None, structure: Any) -> list[Any]:
+    if keys is None:
+        return tf.nest.flatten(structure)
+    members = structure if tf.nest.is_nested(structure) else [structure]
+    try:
+        return tf.nest.flatten([members[key] for key in keys])
+    except (IndexError, KeyError, TypeError):
+        available = list(members) if isinstance(members, dict) else list(range(len(members)))
+        raise ValueError(
+            f"`{name}` must be among {available}. Received: {name}={list(keys)}."
+        ) from None
+
+
+class _TrainingMean(keras.metrics.Mean):
+    """A mean that stays out of the logs of `evaluate`, where a penalty isn't computed."""
+
+    in_training_trace = False
+
+    def result(self) -> Any:
+        measured = self.count.numpy() > 0 if tf.executing_eagerly() else self.in_training_trace
+        return super().result() if measured else {}
+
+
+class Penalty(Wrapper):
+    """Returns the wrapped layer's output, and in training adds `strength` times a mean penalty."""
+
+    def __init__(
+        self,
+        layer: keras.Layer,
+        strength: float,
+        *,
+        every: int = 1,
+        inputs: Selection = None,
+        outputs: Selection = None,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        require_number("strength", strength)
+        require_count("every", every)
+        if seed is not None and not isinstance(seed, numbers.Integral):
+            raise ValueError(f"`seed` must be an integer or None. Received: seed={seed!r}.")
+        chosen = _checked_selection("inputs", inputs), _checked_selection("outputs", outputs)
+        super().__init__(layer, **kwargs)
+        self.supports_masking = True
+        self.every, self.seed = int(every), seed
+        self._input_keys, self._output_keys = chosen
+        # State is in weights, because `.keras` files drop a `SeedGenerator`'s.
+        self._strength = self._add_state("strength", strength, "float32")
+        self._seed = self._add_state(
+            "seed", random.randrange(2**31) if seed is None else seed % 2**31, "int64"
+        )
+        self._steps = self._add_state("steps", 0, "int64")
+        self._mean = _TrainingMean(name=self.name, dtype="float32")
+
+    def _add_state(self, name: str, value: float, dtype: str) -> keras.Variable:
+        constant = keras.initializers.Constant(value)
+        return self.add_weight(
+            shape=(), initializer=constant, dtype=dtype, trainable=False, autocast=False, name=name
+        )
+
+    @property
+    def strength(self) -> keras.Variable:
+        """A variable, so that a callback can `assign` it without recompiling."""
+        return self._strength
+
+    @strength.setter
+    def strength(self, value: float) -> None:
+        require_number("strength", value)
+        self._strength.assign(value)
+
+    def _per_example(self, call: RecordedCall, seed: tf.Tensor) -> tf.Tensor:
+        raise NotImplementedError
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return self.layer.compute_mask(inputs, previous_mask)
+
+    def call(
+        self, inputs: Any, *args: Any, training: bool | None = None, mask: Any = None, **kwargs: Any
+    ) -> Any:
+        if keras_internals.in_symbolic_scope() or not training:
+            self._mean.in_training_trace = False
+            return self._call_layer(inputs, args, training, mask, kwargs)
+        call = RecordedCall.of(
+            lambda x: self._call_layer(x, args, training, mask, kwargs),
+            inputs,
+            lambda x: _select("inputs", self._input_keys, x),
+            lambda y: _select("outputs", self._output_keys, y),
+        )
+        step = tf.convert_to_tensor(self._steps)
+        self._steps.assign(step + 1)
+        loss = self._strength * self._scheduled(call, step)
+        self.add_loss(loss)
+        self._mean.in_training_trace = True
+        self._mean.update_state(loss, sample_weight=tf.shape(call.inputs[0])[0])
+        return call.result
+
+    def _scheduled(self, call: RecordedCall, step: tf.Tensor) -> tf.Tensor:
+        """The batch's mean penalty times `every` on each `every`-th step, and 0 between."""
+        context = tf.distribute.get_replica_context()
+        replica = tf.cast(0 if context is None else context.replica_id_in_sync_group, tf.int64)
+        seed = tf.stack([self._seed + replica * 2**32, step])
+
+        def penalty() -> tf.Tensor:
+            values = tf.cast(self._per_example(call, seed), tf.float32)
+            # A replica's share of a last short batch can be empty.
+            return (
+                self.every
+                * tf.reduce_sum(values)
+                / tf.cast(tf.maximum(tf.size(values), 1), tf.float32)
+            )
+
+        if self.every == 1:
+            return penalty()
+        due = step % self.every == 0
+        types = call.tape._op_types()
+        slow = graphs.under_xla() and any(
+            op_type.startswith(_SLOW_IN_XLA_BRANCHES) for op_type in types
+        )
+        if slow:
+            warn_once(
+                "Under XLA, a penalty around convolutions or loops is computed on every step, and "
+                "dropped between its turns. To skip the work, pass jit_compile=False."
+            )
+            return tf.where(due, penalty(), 0.0)
+        return tf.cond(due, penalty, lambda: tf.zeros([]))
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {
+            "strength": float(str(self._strength.numpy())),  # 0.01, not 0.009999999776.
+            "every": self.every,
+            "inputs": self._input_keys and list(self._input_keys),
+            "outputs": self._output_keys and list(self._output_keys),
+            "seed": self.seed,
+        }

@@ -1,0 +1,46 @@
+"""What all of our layers share: holding another layer, and calling it as Keras would."""
+
+from typing import Any, Self
+
+import keras
+import tensorflow as tf
+
+from mixedgrad._tf import keras_internals
+
+
+class Wrapper(keras.Layer):
+    def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
+        if not isinstance(layer, keras.Layer):
+            raise ValueError(
+                f"`layer` must be a Keras layer or model. Received: layer={layer!r}. "
+                "For a plain function, use keras.layers.Lambda or mixedgrad.penalties."
+            )
+        # The wrapped layer casts its own inputs. Casting here would turn 70000 into inf for it.
+        super().__init__(**(kwargs | {"autocast": False}))
+        self.layer = layer
+
+    def build(self, input_shape: Any) -> None:
+        """The wrapped layer is built by its first call, which knows dtypes and every argument."""
+
+    def get_build_config(self) -> dict[str, Any]:
+        return {"built": self.built}
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        """The wrapped layer's own config has already built it."""
+        self.built = config["built"]
+
+    def _call_layer(self, inputs: Any, args: Any, training: Any, mask: Any, kwargs: Any) -> Any:
+        if keras_internals.takes_argument(self.layer, "training"):
+            kwargs = kwargs | {"training": training}
+        masked = any(each is not None for each in tf.nest.flatten(mask))
+        if masked and keras_internals.takes_argument(self.layer, "mask"):
+            kwargs = kwargs | {"mask": mask}
+        return self.layer(inputs, *args, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        config = keras.Layer.get_config(self)
+        return config | {"layer": keras.saving.serialize_keras_object(self.layer)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**(config | {"layer": keras.saving.deserialize_keras_object(config["layer"])}))

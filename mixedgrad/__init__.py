@@ -1,0 +1,55 @@
+"""Gradients, Jacobians and training for Keras 3 on TensorFlow that stay right in half precision."""
+
+import pathlib as _pathlib
+
+# In a checkout, `layers/` lies beside this package; an installation puts it inside.
+_here = _pathlib.Path(__file__).parent
+if not (_here / "layers").is_dir() and (_here.parent / "layers" / "_penalty.py").is_file():
+    __path__.append(str(_here.parent))
+
+from mixedgrad import layers, penalties
+from mixedgrad._diagnose.diagnose import diagnose
+from mixedgrad._functional.check import check_gradients
+from mixedgrad._functional.derivatives import derivatives
+from mixedgrad._functional.host_call import host_call
+from mixedgrad._functional.transforms import (
+    grad,
+    hessian,
+    hvp,
+    jacobian,
+    jvp,
+    per_example_gradients,
+    stop_gradient,
+    value_and_grad,
+    vjp,
+)
+from mixedgrad._sources import register_source
+from mixedgrad._tape import GradientTape
+from mixedgrad._training.attach import attach, install, uninstall
+from mixedgrad._training.optimizer import LossScaleOptimizer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "GradientTape",
+    "LossScaleOptimizer",
+    "attach",
+    "check_gradients",
+    "derivatives",
+    "diagnose",
+    "grad",
+    "hessian",
+    "host_call",
+    "hvp",
+    "install",
+    "jacobian",
+    "jvp",
+    "layers",
+    "penalties",
+    "per_example_gradients",
+    "register_source",
+    "stop_gradient",
+    "uninstall",
+    "value_and_grad",
+    "vjp",
+]

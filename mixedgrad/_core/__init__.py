@@ -1,0 +1,1 @@
+"""The record, its recorders, the backward walk, and what can be learned from them."""

@@ -1,0 +1,40 @@
+"""The accumulator: every addition of adjoints happens here, in float32 or wider."""
+
+import tensorflow as tf
+
+from mixedgrad._dtypes import widen
+from mixedgrad._rules.op import Adjoint
+
+
+class Adjoints:
+    """The running sum for each tensor, by key. One that has none is zero."""
+
+    def __init__(self) -> None:
+        self._dense: dict[int, tf.Tensor] = {}
+        self._sparse: dict[int, list[tf.IndexedSlices]] = {}
+
+    def add(self, key: int, adjoint: Adjoint) -> None:
+        adjoint = widen(adjoint)
+        if isinstance(adjoint, tf.IndexedSlices):
+            self._sparse.setdefault(key, []).append(adjoint)
+        elif key not in self._dense:
+            self._dense[key] = adjoint
+        elif adjoint.dtype == tf.variant:
+            self._dense[key] = tf.raw_ops.AddN(inputs=[self._dense[key], adjoint])
+        else:
+            self._dense[key] = tf.raw_ops.AddV2(x=self._dense[key], y=adjoint)
+
+    def pop(self, key: int) -> Adjoint:
+        """The total, which stays sparse if all of its terms were."""
+        dense, parts = self._dense.pop(key, None), self._sparse.pop(key, None)
+        if parts is None:
+            return dense
+        sparse = parts[0] if len(parts) == 1 else _concatenate(parts)
+        return sparse if dense is None else dense + tf.convert_to_tensor(sparse)
+
+
+def _concatenate(parts: list[tf.IndexedSlices]) -> tf.IndexedSlices:
+    same = len({part.indices.dtype for part in parts}) == 1
+    indices = [part.indices if same else tf.cast(part.indices, tf.int64) for part in parts]
+    values = tf.concat([part.values for part in parts], 0)
+    return tf.IndexedSlices(values, tf.concat(indices, 0), parts[0].dense_shape)

@@ -1,0 +1,114 @@
+"""Why a gradient is `None`, worked out from the marks that a record keeps."""
+
+from collections.abc import Container, Sequence
+
+import tensorflow as tf
+
+from mixedgrad._core.record import Mark, Snapshot
+from mixedgrad._dtypes import DIFFERENTIABLE
+from mixedgrad._rules.table import blocks_gradient
+from mixedgrad._sources import Leaf
+
+CONNECTED = "The target is connected to the source: the gradient is not None."
+_SHAPE_ONLY = frozenset(
+    {"OnesLike", "Rank", "Shape", "ShapeN", "Size", "VariableShape", "ZerosLike"}
+)
+_ASSIGNMENTS = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign")
+
+
+def _cut(mark: Mark, declined: bool) -> str | None:
+    """Why no adjoint passes through this op, if none does."""
+    if mark.type.startswith(_ASSIGNMENTS):
+        return (
+            f"{mark.type}: a variable's assign stores the value but not how it was computed. "
+            "Go on with the tensor itself, not with the variable."
+        )
+    if mark.type == "StopGradient":
+        return "StopGradient: stop_gradient makes its result a constant."
+    if mark.type in ("ArgMax", "ArgMin"):
+        return (
+            f"{mark.type}: {mark.type.lower()} gives an integer index, which has no gradient. "
+            "Use the scores themselves, or a softmax of them."
+        )
+    if mark.type in _SHAPE_ONLY:
+        return f"{mark.type}: only the shape is used, not the values."
+    if mark.dtype not in (*DIFFERENTIABLE, tf.resource, tf.variant, None):
+        verb = "a cast to" if mark.type == "Cast" else "its result is"
+        return (
+            f"{mark.type}: {verb} {mark.dtype.name}, and integers, booleans and strings have no "
+            "gradient. Stay in floating point."
+        )
+    if blocks_gradient(mark.type):
+        return f"{mark.type}: it is not differentiable. Give it a rule with tf.custom_gradient."
+    return f"{mark.type}: its gradient rule returned None." if declined else None
+
+
+def _follow(
+    marks: Sequence[Mark], source: int, declined: Container[tuple[int, int]]
+) -> tuple[dict[int, tuple[int, str | None]], Mark | None]:
+    """For each key downstream of `source`, the rank and cause of its best path; and the last op.
+
+    A whole path (rank 0) beats a cut one (1), which beats one that carries only a shape (2).
+    """
+    paths: dict[int, tuple[int, str | None]] = {source: (0, None)}
+    last = None
+    for mark in marks:
+        assigns = mark.type.startswith(_ASSIGNMENTS)
+        outputs = mark.input_keys[:1] if assigns else mark.output_keys
+        arriving = []
+        for key in mark.input_keys[assigns:]:
+            if key in paths and outputs:
+                rank, cause = paths[key]
+                cut = _cut(mark, (outputs[0], key) in declined)
+                own = 2 if mark.type in _SHAPE_ONLY else int(cut is not None)
+                arriving.append((max(rank, own), cause or cut))
+        if arriving:
+            best = min(arriving, key=lambda path: path[0])
+            paths.update((key, best) for key in outputs if key != source)
+            last = mark if best[0] == 0 else last
+    return paths, last
+
+
+def explain(
+    snapshot: Snapshot, target: Leaf, source: Leaf, declined: Container[tuple[int, int]]
+) -> str:
+    """`declined` holds the (output, input) keys for which a rule has returned `None`."""
+    for role, leaf in (("source", source), ("target", target)):
+        if not leaf.differentiable:
+            return (
+                f"The gradient is None because the {role}'s dtype is {leaf.dtype.name}. "
+                "Only floating and complex tensors have gradients: use a float dtype."
+            )
+    start, end = snapshot.key(source.tensor), snapshot.key(target.tensor)
+    if start != end and not any(end in mark.output_keys for mark in snapshot.marks):
+        return (
+            "The gradient is None because the target was computed outside the tape, or while it "
+            "was stopped, or was rebuilt from NumPy. Compute it inside the `with` block."
+        )
+    paths, last = _follow(snapshot.marks, start, declined)
+    if start not in snapshot.tracked and (
+        last is not None or end in paths or source.variable is None
+    ):
+        frozen = source.variable is not None and not source.variable.trainable
+        return (
+            "The gradient is None because the source is not watched. "
+            + ("It is a variable that isn't trainable. " if frozen else "")
+            + "Call tape.watch(source) before using it."
+        )
+    if end in paths:
+        cause = paths[end][1]
+        if cause is not None:
+            return f"The gradient is None because the path from the source ends at {cause}"
+        if end not in snapshot.tracked:
+            return (
+                "The gradient is None because the source was not watched yet when it was used. "
+                "Call tape.watch(source) first."
+            )
+        return CONNECTED
+    where = "no op on the tape uses the source" if last is None else f"its path ends at {last.type}"
+    return (
+        f"The gradient is None because nothing links the source to the target: {where}. Either "
+        "the target doesn't depend on it, or the value left TensorFlow there, through .numpy(), "
+        "float() or a NumPy call. The tape sees only TensorFlow ops, so it can't tell which. "
+        "Use TensorFlow ops, or wrap outside code in mixedgrad.host_call."
+    )

@@ -1,0 +1,160 @@
+"""`check_numerics=True`: stopping at the first inf or NaN, and saying where it came from."""
+
+import dataclasses
+import inspect
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from mixedgrad._core import graph_nodes
+from mixedgrad._dtypes import DIFFERENTIABLE
+from mixedgrad._notices import warn_once
+from mixedgrad._rules.op import Adjoint, Node
+from mixedgrad._tf import graphs
+from mixedgrad._tf.runtime import key_of
+
+_PACKAGE = pathlib.Path(__file__).parents[1]
+_LIBRARIES = tuple(
+    f"{folder}/"
+    for folder in (pathlib.Path(tf.__file__).parent, pathlib.Path(keras.__file__).parent, _PACKAGE)
+)
+
+_DIVISION = (
+    "Keep the divisor away from 0, or use tf.math.divide_no_nan. A tf.where around the result "
+    "doesn't protect the gradient: put another around the divisor, as in tf.where(x != 0, x, 1)."
+)
+_ROOT = (
+    "A root's slope is infinite at 0, and it is undefined below. Add a small epsilon under the "
+    "root; for a norm, use sqrt(sum(x**2) + 1e-12)."
+)
+_LOGARITHM = "Keep the argument above 0 with an epsilon, or work with logits (from_logits=True)."
+_REMEDIES = {
+    **dict.fromkeys(("RealDiv", "Div", "Reciprocal", "Inv"), _DIVISION),
+    **dict.fromkeys(("Sqrt", "Rsqrt", "EuclideanNorm", "Pow"), _ROOT),
+    **dict.fromkeys(("Log", "Log1p"), _LOGARITHM),
+    **dict.fromkeys(("Acos", "Asin", "Atanh"), "Clip the argument to just inside (-1, 1)."),
+    "Exp": "Subtract the maximum first, or use softmax, softplus or reduce_logsumexp.",
+}
+_OVERFLOW = "float16 ends at 65504: give this layer dtype='float32', or use mixed_bfloat16."
+_GENERAL = "Look for values that have grown too large: scale the data, or lower the learning rate."
+_INHERITED = "It was already in the op's input: check the data and the weights."
+
+
+@dataclasses.dataclass(frozen=True)
+class _Origin:
+    layer: str | None
+    line: str | None
+
+    @classmethod
+    def here(cls) -> "_Origin":
+        frame, layer = inspect.currentframe(), None
+        while frame is not None and layer is None:
+            if frame.f_code.co_name == "__call__":
+                owner = frame.f_locals.get("self")
+                layer = (owner.path or owner.name) if isinstance(owner, keras.Layer) else None
+            frame = frame.f_back
+        line = next(
+            (
+                f"{filename}:{number}"
+                for filename, number in reversed(graphs.source_lines())
+                if not filename.startswith((*_LIBRARIES, "<frozen"))
+                and not filename.endswith("contextlib.py")
+            ),
+            None,
+        )
+        return cls(layer, line)
+
+
+def _floats(values: Sequence[Any]) -> list[tf.Tensor]:
+    tensors = [value.values if isinstance(value, tf.IndexedSlices) else value for value in values]
+    return [t for t in tensors if isinstance(t, tf.Tensor) and t.dtype in DIFFERENTIABLE]
+
+
+def _finite_now(values: Sequence[Any]) -> bool:
+    # NumPy, because a TensorFlow op here would be recorded.
+    return all(np.isfinite(tensor.numpy()).all() for tensor in _floats(values))
+
+
+def _finite_in_graph(values: Sequence[Any]) -> tf.Tensor:
+    tensors = [tf.abs(t) if t.dtype.is_complex else t for t in _floats(values)]
+    return tf.reduce_all([True, *(tf.reduce_all(tf.math.is_finite(t)) for t in tensors)])
+
+
+class Checker:
+    """Checks what one tape tracks: at once in eager, and with assertions in a graph."""
+
+    def __init__(self) -> None:
+        self._origins: dict[int, _Origin] = {}
+        self._last_assertion: tf.Operation | None = None
+
+    def forward(self, node: Node) -> None:
+        if node.output_keys:
+            self._origins.update(dict.fromkeys(node.output_keys, _Origin.here()))
+            self._check(node, "forward", node.inputs, node.outputs)
+
+    def forward_in_graph(self, op: tf.Operation, watched: set[int]) -> None:
+        inputs = {key_of(tensor) for tensor in op.inputs}
+        captured = (
+            graphs.captures(op.graph)
+            if any(x.op.type in ("Placeholder", "Const") for x in op.inputs)
+            else []
+        )
+        inputs.update(key_of(outside) for outside, inside in captured if key_of(inside) in inputs)
+        # A call's outputs come past no callback, so anything downstream of one is checked.
+        called = any(tensor.op.type in graphs.CALLS for tensor in op.inputs)
+        handles = any(tensor.dtype == tf.resource for tensor in op.inputs)
+        if (
+            called
+            or handles
+            or not (watched.isdisjoint(inputs) and self._origins.keys().isdisjoint(inputs))
+        ):
+            self.forward(graph_nodes.node_of(op))
+
+    def backward(
+        self, node: Node, cotangents: Sequence[Adjoint], adjoints: Sequence[Adjoint]
+    ) -> None:
+        self._check(node, "backward", cotangents, adjoints)
+
+    def _check(self, node: Node, direction: str, given: Sequence[Any], made: Sequence[Any]) -> None:
+        if not _floats(made):
+            return
+        if tf.executing_eagerly():
+            if not _finite_now(made):
+                inherited = node.type == "ReadVariableOp" or not _finite_now(given)
+                raise FloatingPointError(self._message(node, direction, inherited))
+        elif graphs.under_xla():
+            warn_once(
+                "check_numerics can't check under XLA, which drops assertions. "
+                "Run once with jit_compile=False to find the op."
+            )
+        else:
+            self._assert(node, direction, given, made)
+
+    def _assert(
+        self, node: Node, direction: str, given: Sequence[Any], made: Sequence[Any]
+    ) -> None:
+        last = self._last_assertion
+        # Chained, so that the first op to go wrong is the one to be reported.
+        after = [last] if last is not None and last.graph is graphs.current_graph() else []
+        with graphs.unobserved(), tf.control_dependencies(after):
+            own, inherited = (self._message(node, direction, flag) for flag in (False, True))
+            own = inherited if node.type == "ReadVariableOp" else own
+            message = tf.where(_finite_in_graph(given), own, inherited)
+            self._last_assertion = tf.raw_ops.Assert(
+                condition=_finite_in_graph(made), data=[message]
+            )
+
+    def _message(self, node: Node, direction: str, inherited: bool) -> str:
+        origin = self._origins.get(node.output_keys[0], _Origin(None, None))
+        half = node.outputs[0].dtype == tf.float16
+        remedy = _REMEDIES.get(node.type, _OVERFLOW if half else _GENERAL)
+        return (
+            f"An inf or NaN appeared in the {direction} pass of {node.type}"
+            + (f", in layer '{origin.layer}'" if origin.layer else "")
+            + (f", called at {origin.line}" if origin.line else "")
+            + f". {_INHERITED if inherited else remedy}"
+        )

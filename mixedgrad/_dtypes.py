@@ -1,0 +1,46 @@
+"""Which dtypes have gradients, and the dtype that each one's adjoints are carried in."""
+
+from typing import Any
+
+import tensorflow as tf
+
+HALF = frozenset({tf.float16, tf.bfloat16})
+DIFFERENTIABLE = HALF | {tf.float32, tf.float64, tf.complex64, tf.complex128}
+
+
+def wide_dtype(dtype: Any) -> tf.DType:
+    """float32 for a half dtype, else the dtype itself. Takes strings, as Keras gives them."""
+    dtype = tf.as_dtype(dtype)
+    return tf.float32 if dtype in HALF else dtype
+
+
+def cast(value: Any, dtype: Any) -> Any:
+    """Casts a tensor or `IndexedSlices`, and passes `None` on."""
+    dtype = tf.as_dtype(dtype)
+    if value is None or value.dtype == dtype:
+        return value
+    if isinstance(value, tf.IndexedSlices):
+        return tf.IndexedSlices(cast(value.values, dtype), value.indices, value.dense_shape)
+    return tf.cast(value, dtype)
+
+
+def widen(value: Any) -> Any:
+    return cast(value, tf.float32) if value is not None and value.dtype in HALF else value
+
+
+def rounded(adjoint: Any, dtype: Any) -> Any:
+    """A finished adjoint in its source's dtype."""
+    if isinstance(adjoint, tf.IndexedSlices) and tf.as_dtype(dtype) in HALF:
+        adjoint = _merge_repeats(adjoint)
+    return cast(adjoint, dtype)
+
+
+def _merge_repeats(slices: tf.IndexedSlices) -> tf.IndexedSlices:
+    """Sums rows with the same index now, in float32; whoever reads them later would sum narrow.
+
+    Each sum goes in its first row and the others become zero, which keeps shapes static for XLA.
+    """
+    count = tf.size(slices.indices)
+    first = tf.math.unsorted_segment_min(tf.range(count), slices.indices, slices.dense_shape[0])
+    values = tf.math.unsorted_segment_sum(slices.values, tf.gather(first, slices.indices), count)
+    return tf.IndexedSlices(values, slices.indices, slices.dense_shape)

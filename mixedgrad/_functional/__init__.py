@@ -1,0 +1,1 @@
+"""Function in, function out: the JAX-style interface."""

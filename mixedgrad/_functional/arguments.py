@@ -1,0 +1,74 @@
+"""Preparing a function's arguments to be differentiated by, and recording a call on them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from mixedgrad import _sources
+from mixedgrad._tape import GradientTape
+from mixedgrad._tf import runtime
+
+ArgNums = int | Sequence[int]
+
+
+def require_function(function: Any) -> None:
+    if not callable(function):
+        raise TypeError(f"Expected a function to differentiate. Received: {function!r:.200}.")
+
+
+def _own(value: Any) -> Any:
+    if isinstance(value, int | float | complex | np.ndarray | np.generic):
+        return tf.convert_to_tensor(value)
+    if isinstance(value, tf.Tensor | tf.RaggedTensor):
+        return tf.identity(value)
+    _sources.unwrap(value)  # Refuses what is no value.
+    return value
+
+
+def own_copies(structure: Any) -> Any:
+    """The structure with a new tensor for each tensor, number and array.
+
+    A function may also close over its argument, or get one tensor twice: only the use through
+    this argument counts. Variables and wrappers stay themselves, since a model reads them directly.
+    """
+    return tf.nest.map_structure(_own, structure)
+
+
+def record_call(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    argnums: ArgNums,
+    kwargs: dict[str, Any] | None = None,
+    persistent: bool = False,
+) -> tuple[GradientTape, Any, Any]:
+    """Calls `function` on a tape. Returns the tape, the result, and the chosen arguments."""
+    positions = [argnums] if isinstance(argnums, int) else list(argnums)
+    in_range = all(isinstance(i, int) and -len(args) <= i < len(args) for i in positions)
+    if not in_range or len({i % len(args) for i in positions}) != len(positions):
+        raise ValueError(
+            "`argnums` must name distinct positional arguments. "
+            f"Received: argnums={argnums!r} for a call with {len(args)}."
+        )
+    args = list(args)
+    for position in positions:
+        args[position] = own_copies(args[position])
+    chosen = args[argnums] if isinstance(argnums, int) else tuple(args[i] for i in positions)
+    with GradientTape(persistent, watch_accessed_variables=False) as tape:
+        tape.watch(chosen)
+        result = runtime.converted(function)(*args, **(kwargs or {}))
+    return tape, result, chosen
+
+
+def as_tensors(outputs: Any) -> Any:
+    """Lets a function return a plain number, as a constant one may."""
+    return tf.nest.map_structure(
+        lambda y: tf.convert_to_tensor(y) if isinstance(y, int | float | np.ndarray) else y, outputs
+    )
+
+
+def dense(gradients: Any) -> Any:
+    return tf.nest.map_structure(
+        lambda g: tf.convert_to_tensor(g) if isinstance(g, tf.IndexedSlices) else g, gradients
+    )

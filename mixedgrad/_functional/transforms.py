@@ -1,0 +1,273 @@
+"""Gradients, Jacobians and their products with vectors."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from mixedgrad import _sources
+from mixedgrad._cotangents import checked_like, flat_like
+from mixedgrad._dtypes import cast, wide_dtype, widen
+from mixedgrad._functional.arguments import (
+    ArgNums,
+    as_tensors,
+    dense,
+    record_call,
+    require_function,
+)
+from mixedgrad._jacobians.examples import map_examples
+from mixedgrad._jacobians.jacobian import Request
+from mixedgrad._notices import warn_once
+from mixedgrad._rules.op import NotLinearError
+from mixedgrad._sources import Leaf, Structure
+from mixedgrad._tape import GradientTape
+from mixedgrad._tf.runtime import CompositeTensor, converted, unconverted
+
+Function = Callable[..., Any]
+
+
+def _like(function: Function) -> Callable[[Function], Function]:
+    # Not `functools.wraps`: `tf.function` and AutoGraph would follow `__wrapped__` and `__dict__`.
+    def rename(wrapper: Function) -> Function:
+        wrapper.__name__ = f"{wrapper.__name__}_of_{getattr(function, '__name__', 'f').strip('<>')}"
+        return unconverted(wrapper)
+
+    return rename
+
+
+@unconverted
+def value_and_grad(f: Function, argnums: ArgNums = 0, *, has_aux: bool = False) -> Function:
+    """Like `grad`, but the new function returns `(value, gradient)`.
+
+    With `has_aux`, that is `((value, aux), gradient)`.
+    """
+    require_function(f)
+
+    @_like(f)
+    def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        tape, result, sources = record_call(f, args, argnums, kwargs)
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError(
+                "With has_aux=True, the function must return (value, aux). "
+                f"Received: a {type(result).__name__}."
+            )
+        value = as_tensors(result[0] if has_aux else result)
+        if tf.nest.is_nested(value) or not Structure(value, "target").leaves[
+            0
+        ].shape.is_compatible_with([]):
+            raise ValueError(
+                "grad needs a function that returns a scalar. Received: "
+                f"{tf.nest.map_structure(lambda y: getattr(y, 'shape', y), value)}. Sum it, use "
+                "jacobian, or pass has_aux=True for extra results."
+            )
+        return result, dense(tape.gradient(value, sources, unconnected_gradients="zero"))
+
+    return value_and_gradient
+
+
+@unconverted
+def grad(f: Function, argnums: ArgNums = 0, *, has_aux: bool = False) -> Function:
+    """A function that computes the gradient of the scalar function `f`.
+
+    >>> float(grad(grad(lambda x: x**3))(2.0))
+    12.0
+
+    Args:
+        f: Takes nested structures of tensors, variables or wrappers, and returns a scalar.
+        argnums: The argument to differentiate by, or a tuple of them. The gradient has its
+            structure, with zeros for an unconnected float and `None` for an integer.
+        has_aux: Whether `f` returns `(scalar, aux)`. The new function then returns
+            `(gradient, aux)`.
+    """
+    both = value_and_grad(f, argnums, has_aux=has_aux)
+
+    @_like(f)
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        result, gradients = both(*args, **kwargs)
+        return (gradients, result[1]) if has_aux else gradients
+
+    return gradient
+
+
+@unconverted
+def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:
+    """Returns `f(*primals)` and its pullback, which maps a cotangent to a tuple like `primals`."""
+    require_function(f)
+    tape, result, sources = record_call(f, primals, range(len(primals)), persistent=True)
+    result = as_tensors(result)
+
+    @unconverted
+    def pullback(cotangent: Any) -> tuple[Any, ...]:
+        leaves = Structure(result, "target").leaves
+        given = flat_like(cotangent, leaves, "cotangent")
+        filled = [leaf.zeros() if c is None else c for c, leaf in zip(given, leaves, strict=True)]
+        return dense(tape.gradient(result, sources, filled, unconnected_gradients="zero"))
+
+    return result, pullback
+
+
+def _tangents(tangents: Any, leaves: Sequence[Leaf]) -> list[tf.Tensor | None]:
+    return [
+        widen(tf.convert_to_tensor(checked_like(tangent, leaf, "tangents")))
+        if leaf.differentiable and tangent is not None
+        else None
+        for tangent, leaf in zip(flat_like(tangents, leaves, "tangents"), leaves, strict=True)
+    ]
+
+
+def _require_tuples(primals: Any, tangents: Any) -> None:
+    sequences = isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)
+    if not sequences or len(primals) != len(tangents):
+        raise TypeError(
+            "`primals` and `tangents` must be tuples with one entry for each argument. Received: "
+            f"a {type(primals).__name__} and a {type(tangents).__name__}. For one argument, "
+            "write (x,) and (v,)."
+        )
+
+
+def _through_jacobian(
+    tape: GradientTape, target: Leaf, sources: Sequence[Leaf], tangents: Sequence[Any]
+) -> tf.Tensor | None:
+    if any(leaf.dtype.is_complex for leaf in (target, *sources)):
+        raise NotImplementedError(
+            "jvp through a custom gradient needs real tensors. Received: complex ones. Use vjp."
+        )
+    jacobians = tape.jacobian(target.tensor, [leaf.tensor for leaf in sources], mode="reverse")
+    terms = [
+        cast(tf.reduce_sum(widen(j) * t, tf.range(-tf.rank(t), 0)), wide_dtype(target.dtype))
+        for j, t in zip(jacobians, tangents, strict=True)
+        if j is not None and t is not None
+    ]
+    return tf.add_n(terms) if terms else None
+
+
+@unconverted
+def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """Returns `f(*primals)` and its derivative along `tangents`.
+
+    An integer primal takes a `None` or zero tangent, and an integer output gets a zero one.
+    """
+    require_function(f)
+    _require_tuples(primals, tangents)
+    tape, result, chosen = record_call(f, primals, range(len(primals)), persistent=True)
+    outputs, sources = Structure(as_tensors(result), "target"), Structure(chosen).leaves
+    directions = _tangents(tangents, sources)
+    targets = [leaf for leaf in outputs.leaves if leaf.differentiable]
+    try:
+        pushed = tape._linearize(targets, sources).push_forward(*directions)
+    except (NotLinearError, LookupError) as reason:
+        pushed = [_through_jacobian(tape, target, sources, directions) for target in targets]
+        warn_once(f"jvp can't use forward mode, and computes the whole Jacobian: {reason}.")
+    by_target = dict(zip(targets, pushed, strict=True))
+    return result, outputs.pack(
+        [
+            leaf.zeros() if by_target.get(leaf) is None else cast(by_target[leaf], leaf.dtype)
+            for leaf in outputs.leaves
+        ]
+    )
+
+
+@unconverted
+def hvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...]:
+    """The Hessian of the scalar function `f` times `tangents`, as a tuple like `primals`."""
+    _require_tuples(primals, tangents)
+    # The Hessian is symmetric, so this is the gradient's pullback, which custom rules also allow.
+    positions = tuple(range(len(primals)))
+    tape, gradients, chosen = record_call(grad(f, positions), primals, positions)
+    sources = Structure(chosen).leaves
+    directions = _tangents(tangents, sources)
+    floats = Structure([g for g in tf.nest.flatten(gradients) if g is not None], "target").leaves
+    wanted = [t for t, leaf in zip(directions, sources, strict=True) if leaf.differentiable]
+    pairs = [(g.tensor, t) for g, t in zip(floats, wanted, strict=True) if t is not None]
+    targets, cotangents = [g for g, _ in pairs], [t for _, t in pairs]
+    return dense(tape.gradient(targets, chosen, cotangents, unconnected_gradients="zero"))
+
+
+@unconverted
+def jacobian(
+    f: Function, argnums: ArgNums = 0, *, mode: str = "auto", max_bytes: int | None = None
+) -> Function:
+    """A function that computes the Jacobian of `f`.
+
+    Its result has the structure of `f`'s output, and in place of each tensor the structure of the
+    chosen arguments. `mode` and `max_bytes` are as for `GradientTape.jacobian`.
+    """
+    require_function(f)
+    Request.checked(mode=mode, max_bytes=max_bytes)
+
+    @_like(f)
+    def jacobians(*args: Any, **kwargs: Any) -> Any:
+        tape, result, sources = record_call(f, args, argnums, kwargs, persistent=True)
+        of = functools.partial(tape.jacobian, mode=mode, max_bytes=max_bytes)
+        return tf.nest.map_structure(
+            lambda y: None if y is None else of(y, sources, "zero"), as_tensors(result)
+        )
+
+    return jacobians
+
+
+@unconverted
+def hessian(
+    f: Function, argnums: ArgNums = 0, *, mode: str = "auto", max_bytes: int | None = None
+) -> Function:
+    """A function that computes the Hessian of `f`: the `jacobian` of its `jacobian`."""
+    first = jacobian(f, argnums, max_bytes=max_bytes)
+    return jacobian(first, argnums, mode=mode, max_bytes=max_bytes)
+
+
+@unconverted
+def per_example_gradients(loss_fn: Function, sources: Any, *batch: Any) -> Any:
+    """Each example's gradient, shaped like `sources` with a leading batch axis.
+
+    Args:
+        loss_fn: Takes `*batch`, cut down to a batch of one example, and returns its loss.
+        sources: Variables, tensors or wrappers that `loss_fn` reads, in any nested structure.
+        *batch: Tensors or arrays, or nested structures of them, with the same first dimension.
+    """
+    require_function(loss_fn)
+    structure = Structure(sources)
+    tensors = [tf.convert_to_tensor(member) for member in tf.nest.flatten(batch)]
+    if not tensors or not all(
+        x.shape.rank != 0 and x.shape[:1].is_compatible_with(tensors[0].shape[:1]) for x in tensors
+    ):
+        raise ValueError(
+            "per_example_gradients needs a batch of tensors with the same first dimension. "
+            f"Received: shapes {[tuple(x.shape) for x in tensors]}."
+        )
+    leaves = [leaf.tensor for leaf in structure.leaves]
+
+    def one_example(*example: tf.Tensor) -> list[Any]:
+        with GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(leaves)
+            loss = converted(loss_fn)(*tf.nest.pack_sequence_as(batch, example))
+        return dense(tape.gradient(loss, leaves, unconnected_gradients="zero"))
+
+    return structure.pack(map_examples(one_example, tensors), composites=False)
+
+
+def _constant(value: Any) -> Any:
+    if value is None or isinstance(
+        value, str | bytes | int | float | complex | np.ndarray | np.generic
+    ):
+        return value
+    if not (
+        isinstance(value, tf.Tensor | tf.Variable | CompositeTensor) or _sources.is_wrapper(value)
+    ):
+        raise TypeError(
+            "stop_gradient needs values, or a nested structure of them. Received: "
+            f"{value!r:.200}. For a function, apply stop_gradient to its result."
+        )
+    inner = _sources.unwrap(value)
+    if isinstance(inner, tf.Tensor) and inner.dtype == tf.resource:
+        inner = tf.raw_ops.ReadVariableOp(resource=inner, dtype=Leaf.of(inner).dtype)
+    return tf.stop_gradient(
+        tf.convert_to_tensor(inner) if isinstance(inner, tf.Variable) else inner
+    )
+
+
+@unconverted
+def stop_gradient(tree: Any) -> Any:
+    """The same nested structure of values, as constants to every tape."""
+    return tf.nest.map_structure(_constant, tree)

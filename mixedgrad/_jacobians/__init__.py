@@ -1,0 +1,1 @@
+"""Jacobians: choosing a mode, vectorizing rows in chunks, and reusing eager traces."""

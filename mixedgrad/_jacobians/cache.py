@@ -1,0 +1,181 @@
+"""Tracing an eager Jacobian once for each shape of record.
+
+The key is the record's structure. Every tensor in it, weights and masks included, is an argument
+of the traced function, so the cache holds none and nothing in it can go stale. The exception is
+axes and shapes, which rules must know while tracing: those are part of the key.
+"""
+
+import collections
+import dataclasses
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mixedgrad._core import recorder
+from mixedgrad._core.walk import Step
+from mixedgrad._dtypes import HALF, widen
+from mixedgrad._jacobians.linear import End, Linearization
+from mixedgrad._rules.op import Dropped
+from mixedgrad._tf import graphs, runtime
+from mixedgrad._tf.runtime import key_of, static_dims
+
+CAPACITY = 32
+_LARGEST_CONSTANT = 16
+# These hold Python closures, whose tensors we can't see.
+OPAQUE = frozenset({"CustomGradient", "Recompute", "EagerPyFunc"})
+# Ops whose second input is data (indices or labels), and changes from call to call.
+_INDEXED = (
+    *("Gather", "ResourceGather", "Segment", "SparseSoftmaxCross"),
+    *("TensorScatter", "UnsortedSegment"),
+)
+
+Compute = Callable[[Linearization], Sequence[tf.Tensor | None]]
+
+_traces: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+_lock = threading.Lock()
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    return value if isinstance(value, str | bytes | int | float | tf.DType | None) else repr(value)
+
+
+def _is_constant(op_type: str, position: int, tensor: tf.Tensor) -> bool:
+    return (
+        tensor.dtype in (tf.int32, tf.int64)
+        and tensor.shape.num_elements() <= _LARGEST_CONSTANT
+        and not (position == 1 and op_type.startswith(_INDEXED))
+        and not (position == 0 and op_type == "ScatterNd")
+    )
+
+
+class _Signature:
+    """Splits a linearization into a key and the arguments that go with it."""
+
+    def __init__(self, linearization: Linearization) -> None:
+        self.arguments: dict[int, tf.Tensor] = {}
+        self._positions: dict[int, int] = {}
+        self._numbers: dict[int, int] = {}
+        self.key = (
+            linearization.walk.options,
+            tuple(map(self._step, linearization.steps)),
+            tuple(map(self._end, linearization.targets)),
+            tuple(map(self._end, linearization.sources)),
+        )
+
+    def _number(self, key: int) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def _end(self, end: End) -> Hashable:
+        return self._number(end.key), end.dtype, tuple(end.shape)
+
+    def _value(self, op_type: str, position: int, value: Any) -> Hashable:
+        if isinstance(value, Dropped):
+            return value.dtype, value.dims
+        if _is_constant(op_type, position, value):
+            return value.dtype, static_dims(value), value.numpy().tobytes()
+        self.arguments[key_of(value)] = value
+        slot = self._positions.setdefault(key_of(value), len(self._positions))
+        if value.dtype == tf.resource:
+            return slot, repr(runtime.shape_and_dtype(value))
+        return slot, value.dtype, static_dims(value)
+
+    def _step(self, step: Step) -> Hashable:
+        node = step.node
+        values = (*node.inputs, *node.outputs, *node.captured)
+        return (
+            node.type,
+            _frozen(node.attrs),
+            tuple(step.needs),
+            tuple(map(self._number, (*node.input_keys, *node.output_keys))),
+            tuple(self._value(node.type, position, value) for position, value in enumerate(values)),
+        )
+
+
+def _rebound(linearization: Linearization, stand_ins: dict[int, tf.Tensor]) -> Linearization:
+    def swap(values: Sequence[Any]) -> list[Any]:
+        return [
+            value
+            if isinstance(value, Dropped)
+            else stand_ins[key_of(value)]
+            if key_of(value) in stand_ins
+            else tf.constant(value.numpy(), value.dtype)
+            for value in values
+        ]
+
+    def shape_only(ends: Sequence[End]) -> list[End]:
+        return [end._replace(value=Dropped(tuple(end.shape), end.dtype)) for end in ends]
+
+    steps = [
+        Step(
+            dataclasses.replace(
+                node,
+                inputs=swap(node.inputs),
+                outputs=swap(node.outputs),
+                captured=swap(node.captured),
+            ),
+            needs,
+        )
+        for node, needs in linearization.steps
+    ]
+    return Linearization(
+        linearization.walk,
+        steps,
+        shape_only(linearization.targets),
+        shape_only(linearization.sources),
+    )
+
+
+def _trace(
+    compute: Compute,
+    linearization: Linearization,
+    originals: dict[int, tf.Tensor],
+    arguments: Sequence[tf.Tensor],
+) -> Any:
+    # The traced function keeps `body` alive, so `body` must not keep the tensors.
+    pending = [(linearization, originals)]
+
+    def body(*placeholders: tf.Tensor) -> Sequence[tf.Tensor | None]:
+        record, tensors = pending[0]
+        stand_ins = {}
+        for (key, original), placeholder in zip(tensors.items(), placeholders, strict=True):
+            graphs.copy_handle_data(original, placeholder)
+            stand_ins[key] = (
+                placeholder
+                if placeholder.dtype == original.dtype
+                else tf.cast(placeholder, original.dtype)
+            )
+        return list(compute(_rebound(record, stand_ins)))
+
+    specs = [tf.TensorSpec(argument.shape, argument.dtype) for argument in arguments]
+    try:
+        return tf.function(body, autograph=False).get_concrete_function(*specs)
+    finally:
+        pending.clear()
+
+
+def run_traced(
+    compute: Compute, settings: Hashable, linearization: Linearization
+) -> Sequence[tf.Tensor | None]:
+    """`compute(linearization)` as a graph. `settings` is all else that `compute` depends on."""
+    signature = _Signature(linearization)
+    arguments = list(signature.arguments.values())
+    # An outer tape's adjoints would be rounded to the dtype in which a tensor enters the function.
+    recorded = recorder.we_are_recording() and any(x.dtype in HALF for x in arguments)
+    if recorded:
+        arguments = list(map(widen, arguments))
+    key = settings, recorded, signature.key
+    cacheable = not any(node.type in OPAQUE for node, _ in linearization.steps)
+    with _lock:
+        function = _traces.pop(key, None) if cacheable else None
+    if function is None:
+        function = _trace(compute, linearization, signature.arguments, arguments)
+    if cacheable:
+        with _lock:
+            _traces[key] = function
+            while len(_traces) > CAPACITY:
+                _traces.popitem(last=False)
+    return graphs.call_flat(function, arguments, function.captured_inputs)

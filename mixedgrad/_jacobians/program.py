@@ -1,0 +1,111 @@
+"""One row's computation, traced into a graph of its own so that it can be measured and batched."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mixedgrad._tf import graphs
+from mixedgrad._tf.runtime import key_of
+
+# What a dimension is taken to be, for sizing chunks, when only a run can tell.
+ASSUMED_DIMENSION = 256
+# Batching rules tile and transpose their operands, and kernels have scratch space.
+_OVERHEAD = 4
+
+# These are stateful, but reading twice is the same as reading once.
+_READS = frozenset(
+    {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Assert"}
+    | {"CheckNumerics", "StatefulPartitionedCall", "While", "If", "Case"}
+)
+
+
+class NotVectorizableError(Exception):
+    """Says which op stands in the way."""
+
+
+def _has_effects(op_type: str) -> bool:
+    return op_type not in _READS and graphs.is_stateful(op_type)
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    graph: Any
+    inputs: list[tf.Tensor]
+    outputs: list[tf.Tensor | None]
+    ops: list[tf.Operation]  # Those that the outputs need, in order.
+
+    @classmethod
+    def trace(
+        cls, function: Callable[..., Sequence[Any]], specs: Sequence[tf.TensorSpec]
+    ) -> "Program":
+        graph = graphs.FuncGraph("row")
+        with graph.as_default():
+            inputs = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
+            outputs = [
+                None if y is None else tf.identity(tf.convert_to_tensor(y))
+                for y in function(*inputs)
+            ]
+        wanted = {key_of(output) for output in outputs if output is not None}
+        given = {key_of(inside) for _, inside in graphs.captures(graph)} | set(map(key_of, inputs))
+        ops = []
+        for op in reversed(graph.get_operations()):
+            keys = set(map(key_of, op.outputs))
+            effect = op.type == "Assert" or _has_effects(op.type)
+            if given.isdisjoint(keys) and (effect or not wanted.isdisjoint(keys)):
+                ops.append(op)
+                wanted.update(map(key_of, op.inputs))
+        return cls(graph, inputs, outputs, ops[::-1])
+
+    def require_vectorizable(self) -> None:
+        """Refuses what would convert without complaint, and then fail or mislead when it runs."""
+        varying = self._varying()
+        for op in self.ops:
+            nested = (
+                [
+                    node.op
+                    for node in graphs.nested_nodes(list(graphs.called_functions(op.node_def)))
+                ]
+                if op.type in _CONTAINERS
+                else []
+            )
+            for op_type in (op.type, *nested):
+                if _has_effects(op_type):
+                    raise NotVectorizableError(f"{op_type} has side effects")
+            if not varying.isdisjoint(map(key_of, op.inputs)) and any(
+                tensor.dtype == tf.variant for tensor in (*op.inputs, *op.outputs)
+            ):
+                raise NotVectorizableError(f"{op.type} carries a loop's or a branch's saved values")
+
+    def _varying(self) -> set[int]:
+        varying = set(map(key_of, self.inputs))
+        for op in self.ops:
+            if op.type not in ("Shape", "Size", "Rank") and not varying.isdisjoint(
+                map(key_of, op.inputs)
+            ):
+                varying.update(map(key_of, op.outputs))
+        return varying
+
+    def bytes_per_row(self) -> int:
+        """An estimate, from the most that is alive at once, of what each row adds to memory."""
+        varying = self._varying()
+        alive = {key_of(y): _bytes(y) for y in self.outputs if y is not None}
+        total = peak = sum(alive.values())
+        for op in reversed(self.ops):
+            for tensor in op.inputs:
+                if key_of(tensor) in varying and key_of(tensor) not in alive:
+                    alive[key_of(tensor)] = _bytes(tensor)
+                    total += _bytes(tensor)
+            peak = max(peak, total)
+            total -= sum(alive.pop(key_of(output), 0) for output in op.outputs)
+        return max(_OVERHEAD * peak, 1)
+
+
+_CONTAINERS = graphs.LOOPS | graphs.BRANCHES | graphs.CALLS
+
+
+def _bytes(tensor: tf.Tensor) -> int:
+    dims = [None] if tensor.shape.rank is None else tensor.shape.as_list()
+    return tensor.dtype.size * math.prod(ASSUMED_DIMENSION if dim is None else dim for dim in dims)

@@ -1,0 +1,158 @@
+"""The mathematics of the penalties: norms of one example's Jacobian, from one recorded call."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mixedgrad._core import recorder
+from mixedgrad._dtypes import cast, widen
+from mixedgrad._functional.arguments import dense
+from mixedgrad._notices import warn_once
+from mixedgrad._shapes import as_vector, shape_of
+from mixedgrad._tape import GradientTape
+from mixedgrad._tf import keras_internals, runtime
+
+Vectors = list[tf.Tensor]  # One batch for each input, or for each output.
+Select = Callable[[Any], Sequence[Any]]
+
+
+def require_count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+        raise ValueError(f"`{name}` must be an integer of at least 1. Received: {name}={value!r}.")
+
+
+def _floats(values: Sequence[Any]) -> Vectors:
+    return [value for value in values if isinstance(value, tf.Tensor) and value.dtype.is_floating]
+
+
+@dataclasses.dataclass(frozen=True)
+class RecordedCall:
+    """`result` is what the function returned; `inputs` and `outputs` are the chosen floats."""
+
+    tape: GradientTape
+    result: Any
+    inputs: Vectors
+    outputs: Vectors
+
+    @classmethod
+    def of(
+        cls,
+        function: Callable[[Any], Any],
+        x: Any,
+        choose_inputs: Select = tf.nest.flatten,
+        choose_outputs: Select = tf.nest.flatten,
+    ) -> "RecordedCall":
+        # Each use gets its own tensor, even where one is given twice.
+        x = tf.nest.map_structure(
+            lambda v: keras_internals.with_mask_of(v, tf.identity(v)) if _floats([v]) else v, x
+        )
+        chosen = _floats(choose_inputs(x))
+        if not chosen:
+            dtypes = tf.nest.map_structure(lambda v: getattr(v, "dtype", type(v).__name__), x)
+            raise ValueError(
+                f"A penalty needs a float input to differentiate by. Received: {dtypes}. Wrap the "
+                "model from the embedding onward, so that its input is the embedded sequence."
+            )
+        # Watching a float32 copy of a half input keeps its gradient from being rounded.
+        wide = {id(value): widen(value) for value in chosen}
+        with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            tape.watch(list(wide.values()))
+            result = function(
+                tf.nest.map_structure(
+                    lambda v: (
+                        keras_internals.with_mask_of(v, cast(wide[id(v)], v.dtype))
+                        if id(v) in wide
+                        else v
+                    ),
+                    x,
+                )
+            )
+        outputs = _floats(choose_outputs(result))
+        if not outputs:
+            raise ValueError(f"A penalty needs a float output. Received: {result!r:.200}.")
+        half = any(value.dtype == tf.float16 for value in (*chosen, *outputs))
+        if half and runtime.stock_tape_is_recording() and not recorder.we_are_recording():
+            warn_once(
+                "A float16 penalty is being differentiated by the stock tape, where its gradient "
+                "can underflow. Train with mixedgrad.attach(model), or on mixedgrad.GradientTape."
+            )
+        return cls(tape, result, list(wide.values()), outputs)
+
+    @property
+    def dtype(self) -> tf.DType:
+        return tf.float64 if any(x.dtype == tf.float64 for x in self.inputs) else tf.float32
+
+    def squared_norm(self, vectors: Sequence[tf.Tensor]) -> tf.Tensor:
+        """For each example, over all the tensors."""
+        squares = (tf.square(cast(vector, self.dtype)) for vector in vectors)
+        return sum(tf.reduce_sum(each, list(range(1, each.shape.rank))) for each in squares)
+
+    def unit(self, vectors: Vectors) -> Vectors:
+        """Scaled to length 1 for each example. A zero stays zero."""
+        squared = self.squared_norm(vectors)
+        scale = tf.math.rsqrt(tf.where(squared > 0, squared, 1))
+        return [
+            vector * tf.reshape(cast(scale, vector.dtype), [-1, *[1] * (vector.shape.rank - 1)])
+            for vector in vectors
+        ]
+
+    def pull_back(self, cotangents: Vectors | None) -> Vectors:
+        return dense(self.tape.gradient(self.outputs, self.inputs, cotangents, "zero"))
+
+    def random_units(self, seed: tf.Tensor, draw: int) -> Vectors:
+        """A direction among the outputs for each example, uniform on the sphere."""
+        return self.unit(
+            [
+                tf.random.stateless_normal(
+                    as_vector(shape_of(y)),
+                    seed + tf.constant([0, draw * len(self.outputs) + index], seed.dtype) * 2**32,
+                    dtype=widen(y).dtype,
+                )
+                for index, y in enumerate(self.outputs)
+            ]
+        )
+
+
+def squared_jacobian_norm(call: RecordedCall, projections: int | None, seed: Any) -> tf.Tensor:
+    if projections is None:
+        return call.squared_norm(
+            [call.tape.batch_jacobian(y, x) for y in call.outputs for x in call.inputs]
+        )
+    width = sum(tf.reduce_prod(tf.shape(y)[1:]) for y in call.outputs)
+    draws = (call.pull_back(call.random_units(seed, draw)) for draw in range(projections))
+    return sum(map(call.squared_norm, draws)) * (tf.cast(width, call.dtype) / projections)
+
+
+def root(squared: tf.Tensor) -> tf.Tensor:
+    """A square root whose slope at 0 is taken to be 0. A NaN stays NaN."""
+    zero = tf.equal(squared, 0)
+    return tf.where(
+        zero, tf.zeros_like(squared), tf.sqrt(tf.where(zero, tf.ones_like(squared), squared))
+    )
+
+
+def squared_gradient_norm(call: RecordedCall) -> tf.Tensor:
+    if call.tape._ends_in("Softmax", call.outputs):
+        warn_once(
+            "A softmax sums to 1, so the gradient of its summed output is zero and this penalty "
+            "does nothing. Wrap the layers that give the logits, and apply the softmax after."
+        )
+    return call.squared_norm(call.pull_back(None))
+
+
+def squared_spectral_norm(call: RecordedCall, iterations: int, seed: Any) -> tf.Tensor:
+    """Power iteration on J Jᵀ. The singular vector is a constant to the derivative of its value."""
+    # Jᵀ is linear in its cotangent, so the pullback of one recorded Jᵀu multiplies by J.
+    probe = call.random_units(seed, 0)
+    with GradientTape(persistent=True, watch_accessed_variables=False) as transposing:
+        transposing.watch(probe)
+        pulled = call.pull_back(probe)
+    right = pulled
+    for _ in range(iterations):
+        directions = [tf.stop_gradient(each) for each in call.unit(right)]
+        pushed = dense(transposing.gradient(pulled, probe, directions, "zero"))
+        right = call.pull_back([tf.stop_gradient(each) for each in call.unit(pushed)])
+    return call.squared_norm(right)

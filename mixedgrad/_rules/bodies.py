@@ -1,0 +1,53 @@
+"""Lending our walk to TensorFlow, for the inside of a loop, a branch or a called function.
+
+TensorFlow's rules for these do the graph surgery, and call one helper to differentiate the body.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mixedgrad._rules.op import Adjoint
+from mixedgrad._tf import graphs
+
+# Takes the body's graph, targets, sources and cotangents.
+BodyPullback = Callable[[Any, Sequence[tf.Tensor], Sequence[tf.Tensor], Sequence[Any]], list[Any]]
+
+
+class _Lent(threading.local):
+    pullback: BodyPullback | None = None
+
+
+_lent = _Lent()
+
+
+@contextlib.contextmanager
+def _lending(pullback: BodyPullback | None) -> Iterator[None]:
+    previous, _lent.pullback = _lent.pullback, pullback
+    try:
+        yield
+    finally:
+        _lent.pullback = previous
+
+
+def _wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+    def differentiate_body(ys: Any, xs: Any, *args: Any, **kwargs: Any) -> list[Adjoint]:
+        pullback = _lent.pullback
+        if pullback is None or "src_graph" not in kwargs:
+            return original(ys, xs, *args, **kwargs)
+        with _lending(None):  # A user's rule in the body may call `tf.gradients`.
+            return pullback(kwargs["src_graph"], ys, xs, kwargs["grad_ys"])
+
+    return differentiate_body
+
+
+_patch = graphs.patch_body_differentiation(_wrap)
+
+
+@contextlib.contextmanager
+def differentiated_by(pullback: BodyPullback) -> Iterator[None]:
+    with _patch, _lending(pullback):
+        yield

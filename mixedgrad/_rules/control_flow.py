@@ -1,0 +1,113 @@
+"""Loops and branches in a graph. Adjoints cross their boundaries in float32."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mixedgrad._rules import lists
+from mixedgrad._rules.bodies import differentiated_by
+from mixedgrad._rules.op import Adjoint, Op, Walker
+from mixedgrad._rules.table import rule, stock
+from mixedgrad._rules.zeros import dense_or_zeros, zero_adjoint
+from mixedgrad._tf import graphs
+
+
+def _closure(start: set[int], edges: Sequence[set[int]]) -> set[int]:
+    reached, pending = set(start), list(start)
+    while pending:
+        new = edges[pending.pop()] - reached
+        reached |= new
+        pending.extend(new)
+    return reached
+
+
+def _active_variables(op: Op, body: Any, cotangents: Sequence[Adjoint]) -> set[int]:
+    """The loop variables that lie, after any number of turns, between a source and a target."""
+    reads = op.walker.dependencies(body)
+    feeds = [{j for j, inputs in enumerate(reads) if i in inputs} for i in range(len(reads))]
+    to_target = _closure({i for i, given in enumerate(cotangents) if given is not None}, reads)
+    return to_target & _closure({i for i, needed in enumerate(op.needs) if needed}, feeds)
+
+
+def _initial_cotangent(
+    loop: tf.Operation, body: Any, index: int, given: Adjoint, walker: Walker
+) -> Any:
+    value = loop.outputs[index]
+    graphs.copy_handle_data(loop.inputs[index], value)  # A variable's or a list's dtype.
+    popped = any(user.type == "TensorListPopBack" for user in body.inputs[index].consumers())
+    if given is None and popped:
+        # A backward loop empties the forward loop's saved values; its second input bounds them.
+        return lists.zeros_for(value, walker.options, capacity=loop.inputs[1])
+    return dense_or_zeros(given, value, walker.options)
+
+
+@rule(*graphs.LOOPS, raw=True)
+def _loop(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
+    loop, walker = op.node.op, op.walker
+    assert loop is not None
+    body = graphs.loop_body(loop)
+    # An earlier walk may have added outputs since this one read the op.
+    given = [*cotangents, *[None] * (len(loop.outputs) - len(cotangents))]
+    active = _active_variables(op, body, given)
+    if not active:
+        return [None] * len(op.needs)
+    active_inputs = {id(body.inputs[index]) for index in active}
+
+    def turn(graph: Any, targets: Any, sources: Any, carried: Any) -> list[Adjoint]:
+        # TensorFlow also carries zeros for lists that we have no use for: hand those back.
+        used = [index for index, source in enumerate(sources) if id(source) in active_inputs]
+        assert len(used) == len(active), "TensorFlow dropped a loop variable that has an adjoint"
+        adjoints = walker.pull_through(
+            graph, *([values[index] for index in used] for values in (targets, sources, carried))
+        )
+        results = list(carried)
+        for index, adjoint in zip(used, adjoints, strict=True):
+            results[index] = dense_or_zeros(adjoint, sources[index], walker.options)
+        return results
+
+    carried = [
+        _initial_cotangent(loop, body, index, cotangent, walker) if index in active else None
+        for index, cotangent in enumerate(given)
+    ]
+    view = Op(op.node, [index in active for index in range(len(given))], walker)
+    with differentiated_by(turn):
+        adjoints = stock(view, *carried)
+    return [adjoints[index] if index in active else None for index in range(len(op.needs))]
+
+
+@rule(*graphs.BRANCHES, raw=True)
+def _branch(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
+    branch_op, walker = op.node.op, op.walker
+    assert branch_op is not None
+    given = [None if each is None else tf.convert_to_tensor(each) for each in cotangents]
+    reached = {
+        index
+        for graph in graphs.branches(branch_op)
+        for inputs, cotangent in zip(walker.dependencies(graph), given, strict=False)
+        if cotangent is not None
+        for index in inputs
+    }
+    active = sorted(index for index in reached if op.needs[index + 1])  # Input 0 picks the branch.
+    if not active:
+        return [None] * len(op.needs)
+
+    def one_branch(graph: Any, targets: Any, sources: Any, seeds: Any) -> list[Adjoint]:
+        adjoints = walker.pull_through(graph, targets, [sources[i] for i in active], seeds)
+        results = [None] * len(sources)
+        for index, adjoint in zip(active, adjoints, strict=True):
+            unused = adjoint is None
+            results[index] = zero_adjoint(sources[index], walker.options) if unused else adjoint
+        return results
+
+    with differentiated_by(one_branch):
+        adjoints = stock(op, *given, *[None] * (len(branch_op.outputs) - len(given)))
+    return list(adjoints)
+
+
+@rule("Enter", "Exit", "Merge", "NextIteration", "Switch", raw=True)
+def _legacy_control_flow(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
+    raise NotImplementedError(
+        f"A tape needs TensorFlow 2 control flow. Received: a {op.type} op, from version 1. "
+        "Call tf.compat.v1.enable_control_flow_v2() before building the graph."
+    )

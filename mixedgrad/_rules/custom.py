@@ -1,0 +1,126 @@
+"""`tf.custom_gradient`, and the things that TensorFlow builds from it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mixedgrad._dtypes import cast, widen
+from mixedgrad._rules.op import Adjoint, Node, NotLinearError, Op
+from mixedgrad._rules.table import rule
+from mixedgrad._rules.zeros import value_dtype, zero_adjoint
+from mixedgrad._tf import runtime
+
+# TensorFlow's own uses, by the qualified name of their gradient function.
+_KNOWN = {
+    "swish.<locals>.swish_impl.<locals>.grad": "Silu",
+    "tanh.<locals>._tanh_float64.<locals>.grad": "Tanh64",
+    "recompute_grad.<locals>.inner.<locals>.grad_wrapper": "Recompute",
+}
+
+
+def custom_node(node: Node, backward: Callable[..., Any]) -> Node:
+    """Gives a call that brought its own `backward` a rule of ours, if we know the call."""
+    scope = runtime.closure_of(backward)
+    gradient = scope.get("grad_fn")
+    known = _KNOWN.get(getattr(gradient, "__qualname__", ""))
+    if known is None or not gradient.__module__.startswith("tensorflow."):
+        return dataclasses.replace(node, type="CustomGradient", backward=backward)
+    # In a graph the call is one `IdentityN` of its results, then its arguments and variables.
+    results = scope.get("flat_result_len", 0) if node.op is not None else 0
+    outputs = slice(results or None)
+    return Node(
+        known,
+        node.input_keys[results:],
+        node.output_keys[outputs],
+        node.inputs[results:],
+        node.outputs[outputs],
+        backward=backward if known == "Recompute" else None,
+    )
+
+
+def overridden_node(node: Node, name: str) -> Node:
+    """The same for a graph op whose rule was registered under `name`."""
+    registered = runtime.registered_gradient(name)
+    backward = runtime.closure_of(registered).get("tape_grad_fn")
+    if backward is not None:
+        return custom_node(node, backward)
+
+    def call_registered(*cotangents: Adjoint) -> Any:
+        return [None] * len(node.inputs) if registered is None else registered(node.op, *cotangents)
+
+    return dataclasses.replace(node, type="CustomGradient", backward=call_registered)
+
+
+@rule("CustomGradient", inputs=(), raw=True)
+def _opaque(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
+    """The user's rule need not be linear, so it gets true cotangents in the outputs' own dtypes."""
+    if op.walker.options.linear_only:
+        raise NotLinearError("a tf.custom_gradient, which need not be linear, lies on the path")
+    given = [
+        cast(
+            zero_adjoint(output, op.walker.options) if cotangent is None else cotangent,
+            value_dtype(output),
+        )
+        if cotangent is not None or output.dtype != tf.resource
+        else None
+        for cotangent, output in zip(cotangents, op.outputs, strict=True)
+    ]
+    adjoints = op.node.backward(*map(_integer_zeros, given, op.outputs))
+    adjoints = list(adjoints) if isinstance(adjoints, list | tuple) else [adjoints]
+    if len(adjoints) != len(op.inputs):
+        raise ValueError(
+            "A custom gradient must return one gradient (or None) for each argument. Received: "
+            f"{len(adjoints)} gradients for {len(op.inputs)} tensors."
+        )
+    return [_as_adjoint(adjoint, value) for adjoint, value in zip(adjoints, op.inputs, strict=True)]
+
+
+def _integer_zeros(cotangent: Adjoint, output: Any) -> Adjoint:
+    """Like the stock tape, gives the rule zeros for an integer output."""
+    if cotangent is None and output.dtype.is_integer and output.shape.is_fully_defined():
+        return tf.zeros(output.shape, output.dtype)
+    return cotangent
+
+
+def _as_adjoint(result: Any, value: Any) -> Adjoint:
+    if result is None or isinstance(result, tf.Tensor | tf.IndexedSlices):
+        return result
+    return tf.convert_to_tensor(result, dtype_hint=value_dtype(value))
+
+
+def _copy(value: Any) -> Any:
+    return tf.identity(value) if isinstance(value, tf.Tensor | tf.RaggedTensor) else value
+
+
+@rule("Recompute", inputs=(), raw=True)
+def _recompute(op: Op, *cotangents: Adjoint) -> Sequence[Adjoint]:
+    """Runs the function again on our tape, which an outer tape can record like anything else."""
+    scope = runtime.closure_of(op.node.backward)
+    call = runtime.closure_of(scope["grad_fn"])
+    arguments = tf.nest.map_structure(_copy, _after(call["args"], cotangents))
+    sources = [*runtime.gradient_components(tf.nest.flatten(arguments)), *scope["variables"]]
+
+    def again() -> list[Any]:
+        result = call["f"](*arguments, **call["kwargs"])
+        return runtime.gradient_components(tf.nest.flatten(result))
+
+    _, pullback = op.walker.vjp(again, sources)
+    return pullback(cotangents)
+
+
+def _after(arguments: Any, cotangents: Sequence[Adjoint]) -> Any:
+    """Makes the arguments depend on a cotangent's data, without changing them.
+
+    A compiler would otherwise merge the second run with the first, and save no memory.
+    """
+    given = next((each for each in cotangents if isinstance(each, tf.Tensor)), None)
+    if tf.executing_eagerly() or given is None or not given.dtype.is_floating:
+        return arguments
+    first = tf.stop_gradient(widen(tf.reshape(given, [-1])[:1]))
+    zero = tf.minimum(tf.reduce_sum(tf.cast(tf.math.is_nan(first), tf.float32)), 0.0)
+    return tf.nest.map_structure(
+        lambda value: value + tf.cast(zero, value.dtype) if value.dtype.is_floating else value,
+        arguments,
+    )

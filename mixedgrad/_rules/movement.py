@@ -1,0 +1,61 @@
+"""Ops that move, select or convert values without computing on them."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from mixedgrad._dtypes import DIFFERENTIABLE, cast, wide_dtype
+from mixedgrad._rules.op import Adjoint, Op
+from mixedgrad._rules.table import rule, stock
+from mixedgrad._shapes import as_vector, join, shape_of
+
+# TensorFlow's rules for these read no more than the shape of a floating input, so they run on a
+# float32 cotangent as they are.
+rule(
+    *("AvgPool", "AvgPool3D", "ConcatV2", "Cumsum", "GatherNd", "GatherV2", "Pad", "PadV2"),
+    *("MirrorPad", "ReverseV2", "StridedSlice", "Tile"),
+)(stock)
+rule("Slice", outputs=True)(stock)
+rule("Transpose", inputs=(1,))(stock)
+rule("Neg", "Pack", "Unpack", inputs=())(stock)
+rule("Split", inputs=(0,))(stock)
+
+
+@rule("Identity", "ReadVariableOp", "_EagerConst", inputs=(), raw=True)
+def _identity(op: Op, cotangent: Adjoint) -> list[Adjoint]:
+    return [cotangent]
+
+
+@rule("IdentityN", inputs=(), raw=True)
+def _identities(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
+    return list(cotangents)
+
+
+@rule("Cast", inputs=(), raw=True)
+def _cast(op: Op, cotangent: Adjoint) -> list[Adjoint]:
+    # Between float32 and a half dtype this does nothing: a master weight gets the wide adjoint.
+    dtype = op.inputs[0].dtype
+    if dtype not in DIFFERENTIABLE:
+        return [None]
+    if cotangent.dtype.is_complex and not dtype.is_complex:
+        cotangent = tf.math.real(tf.convert_to_tensor(cotangent))
+    return [cast(cotangent, wide_dtype(dtype))]
+
+
+@rule("Reshape", "ExpandDims", "Squeeze", inputs=())
+def _reshape(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+    adjoint = tf.reshape(cotangent, as_vector(shape_of(op.inputs[0])))
+    return [adjoint, None][: len(op.inputs)]
+
+
+@rule("ResourceGather")
+def _gather_rows(op: Op, cotangent: tf.Tensor) -> Any:
+    if op.get_attr("batch_dims"):
+        raise LookupError(
+            "ResourceGather has a gradient only with batch_dims=0. Received: "
+            f"batch_dims={op.get_attr('batch_dims')}. Use tf.gather on the variable's value."
+        )
+    shape = shape_of(op.inputs[0])
+    indices = tf.reshape(op.inputs[1], [-1])
+    values = tf.reshape(cotangent, as_vector(join(shape_of(indices), shape[1:])))
+    return [tf.IndexedSlices(values, indices, as_vector(shape)), None]

@@ -1,0 +1,97 @@
+"""`tf.py_function` in a graph. (An eager tape records the function's ops directly.)
+
+TensorFlow's rule can run only once for each forward call, and its result ignores the inputs at
+second order. Ours keeps the last call's pullback, and otherwise runs the function again.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from mixedgrad._dtypes import DIFFERENTIABLE, cast
+from mixedgrad._rules.op import Adjoint, NotLinearError, Op, Pullback, Walker
+from mixedgrad._rules.table import rule
+from mixedgrad._tf import runtime
+
+
+def as_results(returned: Any, dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:
+    """What `tf.py_function` makes of a function's return value."""
+    values = returned if isinstance(returned, list | tuple) else [returned]
+    return [
+        tf.convert_to_tensor(value, dtype) for value, dtype in zip(values, dtypes, strict=False)
+    ]
+
+
+def _same(first: Sequence[tf.Tensor], second: Sequence[tf.Tensor]) -> bool:
+    return all(
+        np.array_equal(a, b, equal_nan=a.dtype in DIFFERENTIABLE)
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+class _Remembered:
+    """Runs in place of the user's function."""
+
+    def __init__(self, function: Callable[..., Any], dtypes: Sequence[tf.DType], walker: Walker):
+        self._function, self._dtypes, self._walker = function, dtypes, walker
+        self._last: tuple[Sequence[tf.Tensor], Sequence[tf.Tensor], Pullback] | None = None
+
+    def _run(self, arguments: Sequence[tf.Tensor]) -> tuple[Sequence[tf.Tensor], Pullback]:
+        return self._walker.vjp(
+            lambda: as_results(self._function(*arguments), self._dtypes), arguments
+        )
+
+    def __call__(self, *arguments: tf.Tensor) -> Sequence[tf.Tensor]:
+        results, pullback = self._run(arguments)
+        self._last = arguments, results, pullback
+        return results
+
+    def pullback(self, arguments: Sequence[tf.Tensor], results: Sequence[tf.Tensor]) -> Pullback:
+        last = self._last
+        # An outer tape has to see the function run, to follow how the adjoints depend on it.
+        if (
+            last
+            and not self._walker.is_recorded()
+            and _same([*last[0], *last[1]], [*arguments, *results])
+        ):
+            return last[2]
+        again, pullback = self._run(arguments)
+        if not _same(again, results):
+            raise ValueError(
+                "In a loop or at second order, tf.py_function's gradient runs the function again "
+                "and needs the same result. Received: a different result for the same arguments. "
+                "Pass random numbers and other state in as arguments."
+            )
+        return pullback
+
+
+@rule("EagerPyFunc", outputs=True)
+def _py_function(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
+    if op.walker.options.linear_only:
+        raise NotLinearError("a tf.py_function, whose inside is unknown, lies on the path")
+    function = runtime.host_function(op.get_attr("token"))
+    dtypes = [output.dtype for output in op.outputs]
+    body = runtime.swap_host_body(
+        function, lambda f: f if isinstance(f, _Remembered) else _Remembered(f, dtypes, op.walker)
+    )
+    inputs, outputs = len(op.inputs), len(op.outputs)
+    wanted = [i for i, x in enumerate(op.inputs) if op.needs[i] and x.dtype in DIFFERENTIABLE]
+    seeded = [i for i, cotangent in enumerate(cotangents) if cotangent is not None]
+
+    def backward(*values: tf.Tensor) -> list[tf.Tensor]:
+        arguments, results = values[:inputs], values[inputs : inputs + outputs]
+        seeds = dict(zip(seeded, values[inputs + outputs :], strict=True))
+        adjoints = body.pullback(arguments, results)([seeds.get(i) for i in range(outputs)])
+        return [
+            tf.zeros_like(arguments[i])
+            if adjoints[i] is None
+            else cast(tf.convert_to_tensor(adjoints[i]), arguments[i].dtype)
+            for i in wanted
+        ]
+
+    values = [*op.inputs, *map(tf.stop_gradient, op.outputs), *(cotangents[i] for i in seeded)]
+    computed = tf.py_function(backward, values, [op.inputs[i].dtype for i in wanted])
+    by_input = dict(zip(wanted, computed, strict=True))
+    return [by_input.get(index) for index in range(inputs)]

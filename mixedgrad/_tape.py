@@ -1,0 +1,371 @@
+"""`GradientTape`."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import tensorflow as tf
+
+from mixedgrad import _sources
+from mixedgrad._core import explain, recorder
+from mixedgrad._core.numerics import Checker
+from mixedgrad._core.record import Record, Snapshot
+from mixedgrad._core.self_check import require_working_tensorflow
+from mixedgrad._core.walk import Walk, prune
+from mixedgrad._cotangents import cotangents_for
+from mixedgrad._dtypes import rounded
+from mixedgrad._jacobians.jacobian import Request, jacobians, require_room
+from mixedgrad._jacobians.linear import End, Linearization
+from mixedgrad._rules.op import Adjoint, Options
+from mixedgrad._shapes import shape_of
+from mixedgrad._sources import Leaf, Structure
+from mixedgrad._tf import graphs
+from mixedgrad._tf.runtime import unconverted
+
+
+@functools.cache
+def _has_accelerator() -> bool:
+    return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
+
+
+# Told of a tape, its target, and the sources that got `None`.
+_Reporter = Callable[["GradientTape", Any, Sequence[Any]], None]
+_reporter: contextvars.ContextVar[_Reporter | None] = contextvars.ContextVar(
+    "reporter", default=None
+)
+
+
+@contextlib.contextmanager
+def reporting_unconnected(reporter: _Reporter) -> Iterator[None]:
+    token = _reporter.set(reporter)
+    try:
+        yield
+    finally:
+        _reporter.reset(token)
+
+
+def _wants_zeros(unconnected_gradients: Any) -> bool:
+    try:
+        return tf.UnconnectedGradients(unconnected_gradients) == tf.UnconnectedGradients.ZERO
+    except ValueError:
+        raise ValueError(
+            "`unconnected_gradients` must be 'none' or 'zero'. "
+            f"Received: unconnected_gradients={unconnected_gradients!r}."
+        ) from None
+
+
+def _one_leaf(value: Any, role: str, method: str) -> Leaf:
+    leaves = Structure(value, role).leaves
+    if len(leaves) != 1 or tf.nest.is_nested(value):
+        raise ValueError(
+            f"{method} needs one tensor as its {role}. Received: a {type(value).__name__} of "
+            f"{len(leaves)}. Call it for each, or concatenate them on the tape."
+        )
+    return leaves[0]
+
+
+def _end(leaf: Leaf, snapshot: Snapshot) -> End:
+    return End(snapshot.key(leaf.tensor), leaf.tensor, leaf.dtype, leaf.shape)
+
+
+class GradientTape:
+    """Records operations for differentiation: a drop-in for `tf.GradientTape`.
+
+    In half precision it sums in float32 and rounds once, so gradients neither stall nor
+    underflow on the way back. Sources may be tensors, variables, Keras variables or wrappers.
+
+    >>> x = tf.constant(3.0)
+    >>> with GradientTape() as tape:
+    ...     tape.watch(x)
+    ...     y = x * x
+    >>> float(tape.gradient(y, x))
+    6.0
+
+    Args:
+        persistent: Whether the tape can be used more than once.
+        watch_accessed_variables: Whether trainable variables are watched as they are read.
+        rescale: Whether float16 cotangents keep their full range through matrix products and
+            convolutions. If false, they are rounded to float16 there, unscaled.
+        check_numerics: Whether to raise at the first inf or NaN, forward or backward, naming the
+            op, the layer and the line.
+    """
+
+    def __init__(
+        self,
+        persistent: bool = False,
+        watch_accessed_variables: bool = True,
+        *,
+        rescale: bool = True,
+        check_numerics: bool = False,
+    ) -> None:
+        require_working_tensorflow()
+        self._persistent, self._watch_accessed = persistent, watch_accessed_variables
+        self._options = Options(rescale=rescale, half_kernels=_has_accelerator())
+        self._check_numerics = check_numerics
+        self._recording = self._spent = self._entered = False
+        self._begin_record()
+
+    def _begin_record(self) -> None:
+        self._declined: set[tuple[int, int]] = set()
+        self._record = Record(
+            Walk(self._options),
+            persistent=self._persistent,
+            watch_accessed=self._watch_accessed,
+            checker=Checker() if self._check_numerics else None,
+        )
+
+    @unconverted
+    def __enter__(self) -> Self:
+        if self._recording:
+            raise ValueError("This tape is already recording. Leave it before entering it again.")
+        if self._spent:
+            self._begin_record()
+        recorder.start(self._record)
+        self._recording, self._entered, self._spent = True, True, False
+        return self
+
+    @unconverted
+    def __exit__(self, *_: object) -> None:
+        if self._recording:
+            self._recording = False
+            recorder.stop(self._record)
+
+    def _require_recording(self, method: str) -> None:
+        if not self._recording:
+            raise ValueError(f"{method} needs a recording tape. Call it inside the `with` block.")
+
+    @unconverted
+    def watch(self, tensor: Any) -> None:
+        """Tracks tensors, variables or wrappers, in any nested structure, from here on."""
+        for leaf in _sources.watchable(tensor):
+            if leaf.variable is not None:
+                self._record.watch_variable(leaf.variable)
+            elif leaf.differentiable:
+                self._record.watch(leaf.tensor)
+
+    @unconverted
+    def watched_variables(self) -> tuple[tf.Variable, ...]:
+        """The `tf.Variable`s that are watched, in the order of their creation."""
+        return tuple(variable for _, variable in sorted(self._record.variables.items()))
+
+    @unconverted
+    @contextlib.contextmanager
+    def stop_recording(self) -> Iterator[None]:
+        """A context whose ops this tape doesn't record."""
+        if self._spent or not self._entered:
+            raise RuntimeError("stop_recording needs a recording tape. Call it inside `with`.")
+        self._require_recording("stop_recording")
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
+
+    @unconverted
+    def reset(self) -> None:
+        """Forgets everything recorded and watched so far, and goes on recording."""
+        self._require_recording("reset")
+        self.__exit__()
+        self._begin_record()
+        self.__enter__()
+
+    def _require_unspent(self) -> None:
+        if self._spent:
+            raise RuntimeError(
+                "A non-persistent GradientTape can only be used to compute one set of gradients "
+                "(or jacobians). Received: a second call. Create it with persistent=True."
+            )
+        if not self._entered:
+            raise RuntimeError("This tape has recorded nothing. Use it in a `with` block first.")
+
+    def _linearize(self, targets: Sequence[Leaf], sources: Sequence[Leaf]) -> Linearization:
+        """The steps from sources to targets. This spends a tape that isn't persistent.
+
+        A source that isn't tracked gets a key that nothing reaches.
+        """
+        snapshot = self._record.snapshot()
+        if not self._persistent:
+            self.__exit__()
+            self._record.release(snapshot)
+            self._spent = True
+        ends = [_end(leaf, snapshot) for leaf in targets]
+        starts = [
+            end if leaf.differentiable and end.key in snapshot.tracked else end._replace(key=-1)
+            for leaf in sources
+            for end in [_end(leaf, snapshot)]
+        ]
+        steps = prune(snapshot.nodes, (end.key for end in ends), (end.key for end in starts))
+        return Linearization(Walk(self._options, self._record.checker), steps, ends, starts)
+
+    def _ends_in(self, op_type: str, tensors: Sequence[tf.Tensor]) -> bool:
+        """Whether ops of this type made all the tensors, but for casts and reshaping."""
+        snapshot = self._record.snapshot()
+        makers = {key: mark for mark in snapshot.marks for key in mark.output_keys}
+
+        def made_by(key: int) -> str | None:
+            while key in makers and makers[key].type in ("Cast", "Identity", "Reshape"):
+                key = makers[key].input_keys[0]
+            return makers[key].type if key in makers else None
+
+        return all(made_by(snapshot.key(tensor)) == op_type for tensor in tensors)
+
+    def _op_types(self) -> set[str]:
+        return {node.type for node in self._record.snapshot().nodes}
+
+    def _wide_gradient(
+        self, targets: Sequence[Leaf], sources: Sequence[Leaf], cotangents: Sequence[Adjoint]
+    ) -> list[Adjoint]:
+        linear = self._linearize(targets, sources)
+        seeds = zip((end.key for end in linear.targets), cotangents, strict=True)
+        keys = [end.key for end in linear.sources]
+        return linear.walk.run(linear.steps, seeds, keys, self._declined)
+
+    @unconverted
+    def gradient(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+    ) -> Any:
+        """The gradient of `target`'s sum by each source, in that source's dtype.
+
+        Args:
+            target: A tensor, or a nested structure of them.
+            sources: Tensors, variables or wrappers, in any nested structure.
+            output_gradients: A cotangent for each target. The default is ones.
+            unconnected_gradients: "none" or "zero": what a source gets if the target doesn't
+                depend on it. Integer, boolean and string sources get `None` either way.
+
+        Returns:
+            The structure of `sources`, holding tensors, `IndexedSlices` or `None`.
+        """
+        self._require_unspent()
+        zeros = _wants_zeros(unconnected_gradients)
+        targets, structure = Structure(target, "target").leaves, Structure(sources)
+        cotangents = cotangents_for(targets, output_gradients)
+        adjoints = self._wide_gradient(targets, structure.leaves, cotangents)
+        gradients = structure.pack(
+            [
+                leaf.zeros()
+                if adjoint is None and zeros and leaf.differentiable
+                else rounded(adjoint, leaf.dtype)
+                for adjoint, leaf in zip(adjoints, structure.leaves, strict=True)
+            ]
+        )
+        reporter = _reporter.get()
+        if reporter is not None and len(targets) == 1:
+            pairs = zip(tf.nest.flatten(sources), tf.nest.flatten(gradients), strict=False)
+            reporter(self, targets[0].tensor, [source for source, found in pairs if found is None])
+        return gradients
+
+    def _jacobians(
+        self, target: Leaf, sources: Sequence[Leaf], request: Request, zeros: bool
+    ) -> list[tf.Tensor | None]:
+        if target.slices is not None:
+            raise ValueError(
+                "A Jacobian needs a dense target. Received: IndexedSlices. "
+                "Apply tf.convert_to_tensor to it while the tape is recording."
+            )
+        require_room(request, target, [leaf for leaf in sources if leaf.differentiable])
+        linear = self._linearize([target], sources)
+        results = jacobians(linear, request)
+        return [
+            tf.zeros(request.shape(linear.targets[0], end), leaf.dtype)
+            if result is None and zeros and leaf.differentiable
+            else result
+            for result, leaf, end in zip(results, sources, linear.sources, strict=True)
+        ]
+
+    @unconverted
+    def jacobian(
+        self,
+        target: Any,
+        sources: Any,
+        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+        parallel_iterations: int | None = None,
+        experimental_use_pfor: bool = True,
+        *,
+        mode: str = "auto",
+        max_bytes: int | None = None,
+    ) -> Any:
+        """The Jacobian by each source, shaped `target.shape + source.shape`, in its dtype.
+
+        Args:
+            target: One tensor.
+            sources: As for `gradient`.
+            unconnected_gradients: As for `gradient`.
+            parallel_iterations: The most rows to compute at once.
+            experimental_use_pfor: Whether to vectorize. What can't be vectorized is looped over.
+            mode: "reverse", "forward", or "auto" for the cheaper of those that are valid.
+            max_bytes: Working memory beside the result. The default is 256 MiB.
+        """
+        self._require_unspent()
+        zeros = _wants_zeros(unconnected_gradients)
+        request = Request.checked(
+            mode=mode,
+            vectorize=experimental_use_pfor,
+            parallel_iterations=parallel_iterations,
+            max_bytes=max_bytes,
+        )
+        leaf, structure = _one_leaf(target, "target", "jacobian"), Structure(sources)
+        results = self._jacobians(leaf, structure.leaves, request, zeros)
+        return structure.pack(results, composites=False)
+
+    @unconverted
+    def batch_jacobian(
+        self,
+        target: Any,
+        source: Any,
+        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+        parallel_iterations: int | None = None,
+        experimental_use_pfor: bool = True,
+        *,
+        mode: str = "auto",
+        max_bytes: int | None = None,
+    ) -> tf.Tensor | None:
+        """Each example's Jacobian, shaped `target.shape + source.shape[1:]`, in the source's dtype.
+
+        Where examples interact, as in batch norm, entry `[b, i, j]` is the derivative of output
+        `i`, summed over the batch, by input `j` of example `b`. An unconnected source gets zeros
+        in both unconnected modes. The arguments are those of `jacobian`, with one source.
+        """
+        self._require_unspent()
+        _wants_zeros(unconnected_gradients)
+        request = Request.checked(
+            per_example=True,
+            mode=mode,
+            vectorize=experimental_use_pfor,
+            parallel_iterations=parallel_iterations,
+            max_bytes=max_bytes,
+        )
+        y = _one_leaf(target, "target", "batch_jacobian")
+        x = _one_leaf(source, "source", "batch_jacobian")
+        _require_same_batch(y, x)
+        return self._jacobians(y, [x], request, zeros=True)[0]
+
+    @unconverted
+    def explain(self, target: Any, source: Any) -> str:
+        """Says why the gradient of `target` by `source` is `None`, or that they are connected.
+
+        It doesn't spend the tape, and works after `gradient` too.
+        """
+        ends = _one_leaf(target, "target", "explain"), _one_leaf(source, "source", "explain")
+        return explain.explain(self._record.snapshot(), *ends, self._declined)
+
+
+def _require_same_batch(target: Leaf, source: Leaf) -> None:
+    message = "batch_jacobian needs the same first dimension in target and source."
+    if 0 in (target.shape.rank, source.shape.rank) or not target.shape[:1].is_compatible_with(
+        source.shape[:1]
+    ):
+        raise ValueError(
+            f"{message} Received: target.shape={target.shape}, source.shape={source.shape}. "
+            "For the Jacobian by a weight, use jacobian()."
+        )
+    known = target.shape[:1].is_fully_defined() and source.shape[:1].is_fully_defined()
+    if not known and not graphs.under_xla():
+        sizes = [shape_of(leaf.tensor)[0] for leaf in (target, source)]
+        tf.debugging.assert_equal(*sizes, message=message)

@@ -1,0 +1,5 @@
+"""Every private TensorFlow or Keras name that mixedgrad uses, checked on import."""
+
+from mixedgrad._tf.private import require_tensorflow_backend
+
+require_tensorflow_backend(ImportError)

@@ -1,0 +1,200 @@
+"""TensorFlow's private graph machinery: function graphs, control flow and vectorization."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mixedgrad._tf.private import Patch, private
+
+_context = private("tensorflow.python.eager.context", "Context.get_function_def")
+_concrete = private(
+    "tensorflow.python.eager.polymorphic_function.concrete_function",
+    "ConcreteFunction.from_func_graph",
+    "_DelayedRewriteGradientFunctions._rewrite_forward_and_call_backward",
+)
+_op_defs = private("tensorflow.python.framework.op_def_registry", "get")
+_stack = private("tensorflow.python.util.tf_stack", "extract_stack")
+_gradients = private("tensorflow.python.ops.gradients_util", "_GradientsHelper")
+_cond = private("tensorflow.python.ops.cond_v2", "get_func_graphs")
+_while = private("tensorflow.python.ops.while_v2", "_get_graph")
+_control = private("tensorflow.python.ops.control_flow_util", "GraphOrParentsInXlaContext")
+_handles = private("tensorflow.python.ops.handle_data_util", "copy_handle_data", "get_handle_data")
+_full_type = private("tensorflow.core.framework.full_type_pb2", "TFT_OPTIONAL")
+_pfor = private(
+    "tensorflow.python.ops.parallel_for.pfor",
+    "PFor",
+    "_PforInput",
+    "_create_op",
+    "_pfor_converter_registry",
+    "ConversionNotImplementedError",
+)
+
+FuncGraph = tf.__internal__.FuncGraph
+ConversionNotImplementedError = _pfor.ConversionNotImplementedError
+copy_handle_data: Callable[[tf.Tensor, tf.Tensor], None] = _handles.copy_handle_data
+patch_body_differentiation = functools.partial(Patch, _gradients, "_GradientsHelper")
+
+LOOPS = frozenset({"While", "StatelessWhile"})
+BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+
+
+def current_graph() -> tf.Graph:
+    return tf.compat.v1.get_default_graph()
+
+
+def under_xla() -> bool:
+    return not tf.executing_eagerly() and _control.GraphOrParentsInXlaContext(current_graph())
+
+
+def enclosing_graphs(graph: tf.Graph) -> list[tf.Graph]:
+    """`graph` and the graphs around it, innermost first."""
+    chain = [graph]
+    while isinstance(chain[-1], FuncGraph):
+        chain.append(chain[-1].outer_graph)
+    return chain
+
+
+def captures(graph: tf.Graph) -> list[tuple[tf.Tensor, tf.Tensor]]:
+    """Pairs of a tensor from outside `graph` and what stands for it inside."""
+    return list(graph.captures) if isinstance(graph, FuncGraph) else []
+
+
+def loop_body(op: tf.Operation) -> Any:
+    """The graph that TensorFlow's rule for this loop will differentiate."""
+    if getattr(op, "_body_graph", None) is None:
+        # A loaded loop's body would be imported anew on each use, and without its lists' dtypes.
+        op._body_graph = _while._get_graph(op, "body", "_body_graph")
+        for outside, inside in zip(op.inputs, op._body_graph.inputs, strict=True):
+            copy_handle_data(outside, inside)
+    return op._body_graph
+
+
+def branches(op: tf.Operation) -> list[Any]:
+    return list(_cond.get_func_graphs(op))
+
+
+def list_element_dtype(variant: tf.Tensor) -> tf.DType | None:
+    """What shape inference knows of a variant's elements, if it is a tensor list."""
+    contents = getattr(_handles.get_handle_data(variant), "shape_and_type", ())
+    if len(contents) != 1 or contents[0].type.type_id == _full_type.TFT_OPTIONAL:
+        return None
+    return tf.as_dtype(contents[0].dtype) if contents[0].dtype else None
+
+
+def overridden_gradient(op: tf.Operation) -> str | None:
+    """The name under which a `custom_gradient` or an override map registered this op's rule."""
+    try:
+        return op.get_attr("_gradient_op_type").decode()
+    except ValueError:
+        return None
+
+
+def function_definition(name: str) -> Any:
+    return _context.context().get_function_def(name)
+
+
+def called_functions(node: Any) -> Iterator[str]:
+    """The names of the functions in a `NodeDef`'s attributes."""
+    for attr in node.attr.values():
+        yield from (function.name for function in (attr.func, *attr.list.func) if function.name)
+
+
+def nested_nodes(names: Sequence[str]) -> Iterator[Any]:
+    """Every `NodeDef` in the named functions, and in the functions that those call."""
+    pending, seen = list(names), set(names)
+    while pending:
+        for node in function_definition(pending.pop()).node_def:
+            yield node
+            new = set(called_functions(node)) - seen
+            seen |= new
+            pending.extend(new)
+
+
+def is_stateful(op_type: str) -> bool:
+    definition = _op_defs.get(op_type)
+    return definition is None or definition.is_stateful
+
+
+def _twin(owner: Any, key: object, *caches: str) -> Any:
+    """A lasting copy of `owner` with caches of its own."""
+    twins = vars(owner).setdefault("_mixedgrad_twins", {})
+    if key not in twins:
+        twin = object.__new__(type(owner))
+        vars(twin).update(vars(owner), **{cache: {} for cache in caches})
+        del twin._mixedgrad_twins
+        twins[key] = twin
+    return twins[key]
+
+
+def twin_function(function: Any, key: object) -> Any:
+    """A copy of a concrete function whose backward functions the stock tape will never see."""
+    return _twin(function, key, "_first_order_tape_functions", "_higher_order_tape_functions")
+
+
+def twin_call_gradient(op: tf.Operation, key: object) -> Callable[..., Any]:
+    """The same for the rule of a call in a graph."""
+    rule = op._gradient_function
+    if rule is None:  # A copied or imported op.
+        called = op.graph._get_function(op.get_attr("f").name)
+        rule = op._gradient_function = _concrete.ConcreteFunction.from_func_graph(
+            called.graph, called.function_type, called.cached_definition.attr
+        )._get_gradient_function()
+    return _twin(rule.__self__, key, "_cached_function_pairs")._rewrite_forward_and_call_backward
+
+
+def call_flat(function: Any, arguments: list[tf.Tensor], captured: list[tf.Tensor]) -> Any:
+    return function._call_flat(arguments, captured)
+
+
+def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+    """Repeats `op` on other inputs in the current graph, where any tape can see it."""
+    node = op.node_def
+    for name in called_functions(node):
+        current_graph()._add_function_recursive(op.graph._get_function(name))
+    # `_class` colocates with nodes of the graph that the op came from.
+    attrs = {name: copy.copy(value) for name, value in node.attr.items() if name != "_class"}
+    inputs = [tf.convert_to_tensor(tensor) for tensor in inputs]
+    made = _pfor._create_op(op.type, inputs, [output.dtype for output in op.outputs], attrs)
+    for old, new in zip(op.outputs, made.outputs, strict=True):
+        copy_handle_data(old, new)
+    return made.outputs
+
+
+def has_batching_rule(op_type: str) -> bool:
+    return op_type in _pfor._pfor_converter_registry
+
+
+def batch_op(
+    op: tf.Operation, inputs: Sequence[tuple[tf.Tensor, bool]], rows: int | tf.Tensor
+) -> list[tuple[tf.Tensor, bool]]:
+    """Runs `tf.vectorized_map`'s rule for one op. `True` marks a tensor with a leading row axis."""
+    index = tf.compat.v1.placeholder_with_default(0, [])
+    converter = _pfor.PFor(index, tf.convert_to_tensor(rows), [], fallback_to_while_loop=False)
+    wrapped = [_pfor.wrap(tf.convert_to_tensor(tensor), stacked) for tensor, stacked in inputs]
+    outputs = _pfor._pfor_converter_registry[op.type](_pfor._PforInput(converter, op, wrapped))
+    if isinstance(outputs, tf.Operation):
+        return []
+    if isinstance(outputs, _pfor.WrappedTensor):
+        outputs = [outputs]
+    return [(output.t, output.is_stacked) for output in outputs]
+
+
+def source_lines() -> list[tuple[str, int]]:
+    """The call stack, outermost first, with AutoGraph's generated files mapped to the user's."""
+    return [(frame.filename, frame.lineno) for frame in _stack.extract_stack()]
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Keeps op callbacks from hearing of the graph ops made inside."""
+    context = _context.context()
+    previous, context.invoking_op_callbacks = context.invoking_op_callbacks, True
+    try:
+        yield
+    finally:
+        context.invoking_op_callbacks = previous

@@ -1,0 +1,154 @@
+"""Keras's private names."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mixedgrad._tf.private import Patch, private
+
+private(
+    "keras",
+    "Layer._flatten_layers",
+    "Model._get_metrics_result_or_logs",
+    "Model._make_function",
+    "Model._maybe_symbolic_build",
+    "Model._symbolic_build",
+    "Variable._direct_assign",
+    "optimizers.Optimizer._var_key",
+)
+_scopes = private("keras.src.backend.common.stateless_scope", "get_stateless_scope")
+_masking = private("keras.src.backend.common.masking", "get_keras_mask", "set_keras_mask")
+_symbolic = private("keras.src.backend.common.symbolic_scope", "in_symbolic_scope")
+_tracking = private("keras.src.utils.tracking", "no_automatic_dependency_tracking")
+_trainer = private("keras.src.backend.tensorflow.trainer", "_collective_all_reduce_multi_worker")
+
+reduces_across_workers = _trainer._collective_all_reduce_multi_worker
+patch_assignment = functools.partial(Patch, keras.Variable, "_direct_assign")
+patch_merge_call = functools.partial(Patch, tf.__internal__.distribute.interim, "maybe_merge_call")
+in_symbolic_scope = _symbolic.in_symbolic_scope
+untracked = _tracking.no_automatic_dependency_tracking
+
+
+def stored_value(variable: keras.Variable) -> Any:
+    """What a Keras variable holds. Its `.value` is a fresh cast in a mixed-precision layer."""
+    scope = _scopes.get_stateless_scope()
+    mapped = None if scope is None else scope.get_current_value(variable)
+    return variable._value if mapped is None else mapped
+
+
+def with_mask_of(original: Any, copy: Any) -> Any:
+    """Gives `copy` the Keras mask that travels with `original`."""
+    mask = _masking.get_keras_mask(original)
+    if mask is not None:
+        _masking.set_keras_mask(copy, mask)
+    return copy
+
+
+def takes_argument(layer: keras.Layer, name: str) -> bool:
+    """Whether a layer's `call` names this argument."""
+    return name in layer._call_signature.parameters
+
+
+def all_layers(layer: keras.Layer) -> Iterator[keras.Layer]:
+    """`layer` and everything nested in it."""
+    return iter(layer._flatten_layers())
+
+
+def set_untracked(owner: Any, name: str, value: Any) -> None:
+    """Sets an attribute that Keras and `tf.train.Checkpoint` neither wrap nor track."""
+    object.__setattr__(owner, name, value)
+
+
+def defining_class(cls: type, name: str) -> type:
+    """The class among `cls` and its bases that defines `name`."""
+    return next(base for base in cls.__mro__ if name in vars(base))
+
+
+def replace_optimizer(model: keras.Model, optimizer: keras.optimizers.Optimizer) -> None:
+    model.optimizer = optimizer
+    # Keras saves the optimizer that was passed to `compile`, not the one in use.
+    model._compile_config.config["optimizer"] = optimizer
+
+
+def build_from_batch(model: keras.Model, batch: Any) -> None:
+    model._symbolic_build(data_batch=batch)
+
+
+def raw_iterations(optimizer: keras.optimizers.Optimizer) -> keras.Variable:
+    """The count of `apply` calls; `.iterations` divides it by the accumulation steps."""
+    return optimizer._iterations
+
+
+def variable_key(optimizer: keras.optimizers.Optimizer, variable: Any) -> Any:
+    return optimizer._var_key(variable)
+
+
+def built_variables(optimizer: keras.optimizers.Optimizer) -> list[Any]:
+    """The model variables that an optimizer was built for."""
+    return list(optimizer._trainable_variables)
+
+
+def set_built_variables(optimizer: keras.optimizers.Optimizer, variables: list[Any]) -> None:
+    set_untracked(optimizer, "_trainable_variables", variables)
+
+
+def unbuilt_copy(optimizer: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:
+    """An optimizer with the same options, weight-decay exclusions included, and no slots."""
+    copy = type(optimizer).from_config(optimizer.get_config())
+    for name in ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"):
+        if hasattr(optimizer, name):
+            setattr(copy, name, getattr(optimizer, name))
+    return copy
+
+
+def stand_in_for(
+    optimizer: keras.optimizers.Optimizer, stand_in: keras.Variable, variable: Any
+) -> None:
+    """Makes an unbuilt optimizer treat `stand_in` as it would have treated `variable`."""
+    stand_in._path = getattr(variable, "path", stand_in.path)
+    stand_in._constraint = variable.constraint
+    excluded = getattr(optimizer, "_exclude_from_weight_decay", set())
+    if variable_key(optimizer, variable) in excluded:
+        excluded.add(variable_key(optimizer, stand_in))
+
+
+def swap_policy(layer: keras.Layer, policy: keras.DTypePolicy) -> keras.DTypePolicy:
+    """Sets one layer's policy, with none of the setter's side effects, and returns the old one."""
+    old, layer._dtype_policy = layer._dtype_policy, policy
+    return old
+
+
+def float32_compute_policy(variable_dtype: str) -> keras.DTypePolicy:
+    """A policy that computes in float32 whatever dtype the variables have."""
+    policy = keras.DTypePolicy("float32")
+    policy._variable_dtype = variable_dtype
+    return policy
+
+
+def is_plain_functional(layer: keras.Layer) -> bool:
+    """Whether `layer` is a graph of layers, as `keras.Model(inputs, outputs)` makes."""
+    return isinstance(layer, keras.Function)
+
+
+def with_sublayers_replaced(layer: keras.Layer, replace: Callable[[Any], Any]) -> keras.Layer:
+    """A shallow copy of a subclassed layer, with `replace` applied to the layers that it holds."""
+
+    def replaced(value: Any) -> Any:
+        if isinstance(value, dict) and any(map(holds_layer, value.values())):
+            return {key: replaced(member) for key, member in value.items()}
+        if isinstance(value, list | tuple) and any(map(holds_layer, value)):
+            return [replaced(member) for member in value]
+        return replace(value)
+
+    def holds_layer(value: Any) -> bool:
+        return any(isinstance(leaf, keras.Layer) for leaf in keras.tree.flatten(value))
+
+    copy = object.__new__(type(layer))
+    for name, value in vars(layer).items():
+        # What is bound to the original (traces, hooks, checkpoint edges) is left behind.
+        if not (name.startswith("_self_") or callable(getattr(type(layer), name, None))):
+            set_untracked(copy, name, None if name.endswith("_function") else replaced(value))
+    return copy

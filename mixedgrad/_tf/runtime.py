@@ -1,0 +1,151 @@
+"""TensorFlow's private eager machinery: tensor identity, the stock tape's state, hook points."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from mixedgrad._tf.private import Patch, private
+
+_pywrap = private(
+    "tensorflow.python.pywrap_tfe",
+    "TFE_Py_FastPathExecute",
+    "TFE_Py_TapeSetIsEmpty",
+    "TFE_Py_TapeSetIsStopped",
+)
+_backprop = private("tensorflow.python.eager.backprop", "_MockOp")
+_context = private("tensorflow.python.eager.context", "context", "Context.add_op_callback")
+_execute = private("tensorflow.python.eager.execute", "must_record_gradient", "record_gradient")
+_record = private(
+    "tensorflow.python.eager.record", "record_operation", "record_operation_backprop_only"
+)
+_tape = private("tensorflow.python.eager.tape", "variable_accessed", "_variables_override")
+_concrete = private(
+    "tensorflow.python.eager.polymorphic_function.concrete_function", "ConcreteFunction._call_flat"
+)
+_ops = private("tensorflow.python.framework.ops", "EagerTensor", "_gradient_registry")
+_gradients = private("tensorflow.python.ops.gradients_util", "PossibleTapeGradientTypes")
+_script = private("tensorflow.python.ops.script_ops", "_internal_py_func", "_py_funcs")
+_default = private("tensorflow.python.ops.default_gradient", "shape_and_dtype")
+_util = private("tensorflow.python.eager.backprop_util", "IsTrainable")
+_variables = private("tensorflow.python.ops.resource_variable_ops", "BaseResourceVariable")
+_composite = private(
+    "tensorflow.python.framework.composite_tensor_gradient",
+    "get_flat_tensors_for_gradients",
+    "replace_flat_tensors_for_gradients",
+)
+
+EagerTensor = _ops.EagerTensor
+ResourceVariable = _variables.BaseResourceVariable
+CompositeTensor = tf.__internal__.CompositeTensor
+
+# How many derivatives a called tf.function must prepare for.
+NO_ORDER, FIRST_ORDER, HIGHER_ORDER = 0, 1, 2
+
+recording_is_stopped: Callable[[], bool] = _pywrap.TFE_Py_TapeSetIsStopped
+is_trainable: Callable[[tf.Tensor], bool] = _util.IsTrainable
+shape_and_dtype: Callable[[tf.Tensor], tuple[tf.TensorShape, tf.DType]] = _default.shape_and_dtype
+gradient_components = _composite.get_flat_tensors_for_gradients
+with_gradient_components = _composite.replace_flat_tensors_for_gradients
+
+patch_fast_path = functools.partial(Patch, _pywrap, "TFE_Py_FastPathExecute")
+patch_slow_path_test = functools.partial(Patch, _execute, "must_record_gradient")
+patch_slow_path = functools.partial(Patch, _execute, "record_gradient")
+patch_announcement = functools.partial(Patch, _record, "record_operation")
+patch_backprop_announcement = functools.partial(Patch, _record, "record_operation_backprop_only")
+patch_variable_access = functools.partial(Patch, _tape, "variable_accessed")
+patch_order_query = functools.partial(Patch, _gradients, "PossibleTapeGradientTypes")
+patch_function_call = functools.partial(Patch, _concrete.ConcreteFunction, "_call_flat")
+patch_py_function = functools.partial(Patch, _script, "_internal_py_func")
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def key_of(tensor: tf.Tensor) -> int:
+    """A number that identifies a tensor, and unlike `id` is never reused."""
+    return tensor._id
+
+
+def static_dims(tensor: tf.Tensor) -> tuple[int | None, ...] | None:
+    """`tensor.shape` as a tuple, several times faster."""
+    return tensor._shape_tuple()
+
+
+def stock_tape_is_recording() -> bool:
+    """Whether a `tf.GradientTape` or a `ForwardAccumulator` is active on this thread."""
+    return not (_pywrap.TFE_Py_TapeSetIsEmpty() or recording_is_stopped())
+
+
+def add_op_callback(callback: Callable[..., None]) -> None:
+    # Not `op_callbacks.add_op_callback`: its removal resets a global that other threads rely on.
+    _context.context().add_op_callback(callback)
+
+
+def remove_op_callback(callback: Callable[..., None]) -> None:
+    _context.context().remove_op_callback(callback)
+
+
+def eager_attr(op_type: str, attrs: Sequence[Any], name: str) -> Any:
+    """Reads an attribute from an eager op's flat list of names and values, as a graph op would."""
+    return _backprop._MockOp(attrs, None, None, op_type, None).get_attr(name)
+
+
+def registered_gradient(name: str) -> Callable[..., Any] | None:
+    """TensorFlow's rule; `None` for an op that isn't differentiable, `LookupError` if unknown."""
+    return _ops._gradient_registry.lookup(name)
+
+
+def variable_components(variable: tf.Variable) -> list[tf.Variable]:
+    """The per-device variables that a distributed variable stands for here."""
+    return list(_tape._variables_override(variable))
+
+
+def local_component(variable: tf.Variable) -> tf.Variable:
+    """This replica's copy of a variable, which can be assigned without synchronizing."""
+    if isinstance(variable, tf.distribute.DistributedValues):
+        return variable._get_on_device_or_primary()
+    return variable
+
+
+def host_function(token: bytes) -> Any:
+    """The object whose `_func` a `tf.py_function` op runs."""
+    return _script._py_funcs.get(token.decode())
+
+
+def swap_host_body(function: Any, wrap: Callable[[Any], Any]) -> Any:
+    """Replaces what a `tf.py_function` op runs with `wrap` of it, and returns the replacement."""
+    function._func = wrap(function._func)
+    return function._func
+
+
+def closure_of(function: Any) -> dict[str, Any]:
+    """The variables that a nested function closes over, by name."""
+    cells = getattr(function, "__closure__", None) or ()
+    names = function.__code__.co_freevars if cells else ()
+    found = {}
+    for name, cell in zip(names, cells, strict=True):
+        try:
+            found[name] = cell.cell_contents
+        except ValueError:  # Not assigned on the path that was taken.
+            continue
+    return found
+
+
+def unconverted(function: _Function) -> _Function:
+    """Keeps AutoGraph out of `function`, without turning it off for the user code it calls."""
+    function.autograph_info__ = None  # type: ignore[attr-defined]
+    return function
+
+
+def converted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The user's `function`, under AutoGraph if our caller is."""
+    if tf.executing_eagerly():
+        return function
+    autograph = tf.__internal__.autograph
+    return autograph.tf_convert(function, autograph.control_status_ctx(), convert_by_default=False)
+
+
+def read_unwatched(variable: tf.Variable) -> tf.Tensor:
+    """A variable's value, without a tape starting to watch it."""
+    return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)

@@ -1,0 +1,1 @@
+"""The loss-scaling optimizer, the guarded step, and their way into `fit`."""

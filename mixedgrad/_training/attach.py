@@ -1,0 +1,113 @@
+"""`attach`, `install` and `uninstall`."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import keras
+
+from mixedgrad._tf import keras_internals, private
+from mixedgrad._training import model_hooks, rebinding
+
+_Model = TypeVar("_Model", bound=keras.Model)
+
+
+class _Hooked:
+    """One model's method, wrapped."""
+
+    def __init__(self, model: keras.Model, name: str) -> None:
+        self._model, self._name = model, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        original = functools.partial(getattr(type(self._model), self._name), self._model)
+        return model_hooks.HOOKS[self._name](original, self._model, *args, **kwargs)
+
+
+def _is_attached(model: keras.Model) -> bool:
+    return isinstance(vars(model).get("compile"), _Hooked)
+
+
+def attach(model: _Model) -> _Model:
+    """Makes `model` train on mixedgrad, and returns it.
+
+    Call it before or after `compile`, and again on a model that was loaded. The model's own
+    `train_step` is kept, and its `tf.GradientTape` means ours while it runs. Under a half policy
+    the optimizer is wrapped in `LossScaleOptimizer`, and a bad step leaves no trace.
+    """
+    private.require_tensorflow_backend()
+    if not isinstance(model, keras.Model):
+        raise TypeError(
+            f"attach needs a keras.Model. Received: {type(model).__name__}. For a custom loop, "
+            "use mixedgrad.GradientTape or mixedgrad.install()."
+        )
+    for name in model_hooks.HOOKS:
+        keras_internals.set_untracked(model, name, _Hooked(model, name))
+    model_hooks.bring_optimizer(model)
+    model.train_function = model.test_function = None
+    return model
+
+
+class _Installation:
+    """Lasts until `uninstall`, or until the end of the `with` block that made it."""
+
+    def __init__(self, is_new: bool) -> None:
+        self._is_new = is_new
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_new:
+            uninstall()
+
+
+_installed: list[contextlib.ExitStack] = []
+_traced_while_installed: weakref.WeakSet[keras.Model] = weakref.WeakSet()
+
+
+def _for_every_model(name: str) -> Callable[[Any], Any]:
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def method(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+            if _is_attached(model):
+                return original(model, *args, **kwargs)
+            if name == "make_train_function" and model not in _traced_while_installed:
+                _traced_while_installed.add(model)
+                model.train_function = None
+            return model_hooks.HOOKS[name](
+                functools.partial(original, model), model, *args, **kwargs
+            )
+
+        return method
+
+    return wrap
+
+
+def install() -> contextlib.AbstractContextManager[None]:
+    """Makes every model, and every use of `tf.GradientTape`, run on mixedgrad.
+
+    It takes effect at once. Used in a `with` statement, it ends with the block. An alias of
+    `tf.GradientTape` that was taken earlier, or a `tf.function` traced earlier, stays stock.
+    """
+    private.require_tensorflow_backend()
+    if _installed:
+        return _Installation(is_new=False)
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(rebinding.everywhere())
+        for name in model_hooks.HOOKS:
+            # Keras compares a model's `compile` with its base's, to see if it was overridden.
+            owner = keras_internals.defining_class(keras.Model, name)
+            patches.enter_context(private.Patch(owner, name, _for_every_model(name)))
+        _installed.append(patches.pop_all())
+    return _Installation(is_new=True)
+
+
+def uninstall() -> None:
+    """Undoes `install`. Attached models stay attached, and optimizers stay as they are."""
+    while _installed:
+        _installed.pop().close()
+    for model in _traced_while_installed:
+        model.train_function = None
+    _traced_while_installed.clear()

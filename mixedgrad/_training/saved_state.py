@@ -1,0 +1,86 @@
+"""The optimizer's entry in a `.keras` or `.weights.h5` file.
+
+Format 1 has `format_version`, the wrapper's variables by name, `inner_<i>` for the inner
+optimizer's variables and `master_<i>` for the master weights. Keras's layouts are read too. They
+number the variables from "0": a plain optimizer's own, which its `LossScaleOptimizer` precedes
+with an unused step count and learning rate, its growth counter and its scale.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+FORMAT_VERSION = 1
+_KERAS_WRAPPER_PREFIX = (None, None, "step_counter", "dynamic_scale")
+
+
+@dataclasses.dataclass(frozen=True)
+class State:
+    """An optimizer's variables, or values for them."""
+
+    own: Mapping[str, Any]
+    inner: Sequence[Any]
+    masters: Sequence[Any] = ()
+
+
+def write(store: Any, state: State) -> None:
+    store["format_version"] = np.int32(FORMAT_VERSION)
+    for name, value in state.own.items():
+        store[name] = np.asarray(value)
+    for prefix, values in (("inner", state.inner), ("master", state.masters)):
+        for index, value in enumerate(values):
+            store[f"{prefix}_{index}"] = np.asarray(value)
+
+
+def _numbered(values: Mapping[str, Any], prefix: str) -> list[Any]:
+    count = sum(key.startswith(prefix) and key[len(prefix) :].isdigit() for key in values)
+    return [values[f"{prefix}{index}"] for index in range(count)]
+
+
+def _is_keras_wrapper(values: Sequence[np.ndarray]) -> bool:
+    """Its third and fifth variables count steps; no optimizer has slots that are integers."""
+    return len(values) > 4 and all(values[i].dtype.kind == "i" for i in (0, 2, 4))
+
+
+def read(store: Any) -> State:
+    values = {key: np.asarray(store[key]) for key in store.keys()}  # noqa: SIM118 (not a dict)
+    if "format_version" not in values:
+        ordered = _numbered(values, "")
+        if not _is_keras_wrapper(ordered):
+            return State({}, ordered)
+        own = {
+            name: value for name, value in zip(_KERAS_WRAPPER_PREFIX, ordered, strict=False) if name
+        }
+        return State(own, ordered[len(_KERAS_WRAPPER_PREFIX) :])
+    version = int(values.pop("format_version"))
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"This mixedgrad reads optimizer state up to format {FORMAT_VERSION}. "
+            f"Received: format {version}. Upgrade mixedgrad."
+        )
+    own = {key: value for key, value in values.items() if not key[-1].isdigit()}
+    return State(own, _numbered(values, "inner_"), _numbered(values, "master_"))
+
+
+def restore(variables: State, saved: State, optimizer: keras.optimizers.Optimizer) -> None:
+    """Assigns all of `saved` or, if it doesn't fit, none of it."""
+    # An optimizer that was saved before its first step has a step count and a rate, but no slots.
+    unbuilt = len(saved.inner) <= 2 and all(int(count) == 0 for count in saved.inner[:1])
+    pairs = [
+        *zip(variables.inner, saved.inner, strict=False),
+        *zip(variables.masters, saved.masters, strict=False),
+        *((variables.own[name], value) for name, value in saved.own.items()),
+    ]
+    counts_match = unbuilt or len(saved.inner) == len(variables.inner)
+    if not counts_match or any(tuple(v.shape) != np.shape(value) for v, value in pairs):
+        raise ValueError(
+            f"Saved optimizer state must fit {type(optimizer).__name__}, which has "
+            f"{len(variables.inner)} variables. Received: {len(saved.inner)} variables"
+            f"{' of other shapes' if counts_match else ''}, from another optimizer, other options "
+            "or other trainable weights. To load the weights alone, load them before compile()."
+        )
+    for variable, value in pairs:
+        variable.assign(np.asarray(value).astype(variable.dtype))

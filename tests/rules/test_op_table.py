@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import mixedgrad as mg
+from tests.rules.op_table import LONG, ROWS
+from tests.support import HALF, STOCK_TAPE, array, assert_close, relative_error
+
+every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+
+
+def weights_for(y):
+    """A positive cotangent that both half dtypes hold exactly, so that long sums grow."""
+    return tf.cast(np.random.default_rng(1).integers(4, 9, y.shape) / 8, y.dtype)
+
+
+def first_order(row, inputs, tape=mg.GradientTape, weights=None):
+    with tape() as recording:
+        recording.watch(inputs)
+        y = row.function(*inputs)
+    weights = weights_for(y) if weights is None else tf.cast(weights, y.dtype)
+    gradients = recording.gradient(y, inputs, weights, unconnected_gradients="zero")
+    return [tf.convert_to_tensor(gradient) for gradient in gradients]
+
+
+def gradient_energy(row, inputs, tape=mg.GradientTape, weights=None):
+    """A scalar of the gradient of the squared output, so that linear ops have a second order."""
+    squared = type(row)(row.name, lambda *xs: tf.square(row.function(*xs)), row.shapes)
+    gradients = first_order(squared, inputs, tape, weights)
+    return tf.add_n([tf.reduce_sum(tf.sin(gradient)) for gradient in gradients])
+
+
+def second_order(row, inputs, tape=mg.GradientTape, weights=None):
+    with tape() as recording:
+        recording.watch(inputs)
+        energy = gradient_energy(row, inputs, tape, weights)
+    gradients = recording.gradient(energy, inputs, unconnected_gradients="zero")
+    return [tf.convert_to_tensor(gradient) for gradient in gradients]
+
+
+def assert_matches_differences(scalar, inputs, gradients):
+    step, tolerance = (1e-6, 2e-5) if inputs[0].dtype == tf.float64 else (1e-1, 1e-2)
+    random = np.random.default_rng(2)
+    for _ in range(2):
+        directions = [random.normal(size=x.shape) for x in inputs]
+        ahead, behind = (
+            float(scalar([x + sign * step * d for x, d in zip(inputs, directions, strict=True)]))
+            for sign in (1, -1)
+        )
+        slope = sum(np.sum(array(g) * d) for g, d in zip(gradients, directions, strict=True))
+        assert slope == pytest.approx((ahead - behind) / (2 * step), rel=tolerance, abs=1e-7)
+
+
+def test_the_table_has_at_least_100_ops():
+    assert len({row.name for row in ROWS}) == len(ROWS) >= 100
+
+
+@every_row
+def test_first_order_matches_the_stock_tape_and_finite_differences(row):
+    inputs = row.inputs(row.dtype)
+    weights = weights_for(row.function(*inputs))
+    ours = first_order(row, inputs)
+    assert_close(ours, first_order(row, inputs, STOCK_TAPE))
+    assert_matches_differences(lambda xs: tf.reduce_sum(row.function(*xs) * weights), inputs, ours)
+    for jit in {False, row.xla}:
+        compiled = tf.function(
+            lambda xs: first_order(row, xs, weights=weights), jit_compile=jit, autograph=False
+        )
+        assert_close(compiled(inputs), ours)
+
+
+@pytest.mark.parametrize("row", [row for row in ROWS if row.second_order], ids=lambda row: row.name)
+def test_second_order_matches_the_stock_tape_and_finite_differences(row):
+    inputs = row.inputs(row.dtype)
+    weights = weights_for(row.function(*inputs))
+    ours = second_order(row, inputs)
+    assert_close(ours, second_order(row, inputs, STOCK_TAPE))
+    assert_matches_differences(lambda xs: gradient_energy(row, xs, STOCK_TAPE), inputs, ours)
+    compiled = tf.function(lambda xs: second_order(row, xs, weights=weights), autograph=False)
+    assert_close(compiled(inputs), ours)
+
+
+@pytest.mark.parametrize(
+    ("row", "dtype"),
+    [
+        pytest.param(row, d, id=f"{row.name}-{d.name}")
+        for row in ROWS
+        for d in HALF
+        if d in row.half
+    ],
+)
+def test_half_precision_with_long_sums_matches_float64(row, dtype):
+    inputs = row.inputs(dtype, LONG)
+    exact = first_order(row, [tf.cast(x, row.dtype) for x in inputs], STOCK_TAPE)
+    for ours, expected in zip(first_order(row, inputs), exact, strict=True):
+        assert ours.dtype == dtype
+        assert relative_error(ours, expected) < (0.005 if dtype == tf.float16 else 0.03)
+
+
+@every_row
+@pytest.mark.filterwarnings("ignore:mixedgrad can't vectorize")
+def test_the_vectorized_jacobian_contracts_to_the_stock_gradient(row):
+    inputs = row.inputs(row.dtype)
+    with mg.GradientTape(persistent=True) as tape:
+        tape.watch(inputs)
+        y = row.function(*inputs)
+        y = tf.reshape(y, [-1])[:12]
+    sliced = type(row)(row.name, lambda *xs: tf.reshape(row.function(*xs), [-1])[:12], row.shapes)
+    expected = first_order(sliced, inputs, STOCK_TAPE)
+    for mode in ("reverse", "forward") if row.second_order else ("reverse",):
+        jacobians = tape.jacobian(y, inputs, "zero", mode=mode)
+        assert_close([tf.tensordot(weights_for(y), each, 1) for each in jacobians], expected)
