@@ -1,8 +1,8 @@
 """Keras layers that penalize or return the derivatives of the layer that they wrap."""
 
-from mixedgrad.layers._derivative import Derivative
-from mixedgrad.layers._penalties import GradientPenalty, JacobianPenalty, SpectralPenalty
-from mixedgrad.layers._unwrapping import without_penalties
+from ._derivative import Derivative
+from ._penalties import GradientPenalty, JacobianPenalty, SpectralPenalty
+from ._unwrapping import without_penalties
 
 __all__ = [
     "Derivative",

@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from mixedgrad._functional.derivatives import checked_features, checked_kinds, derivatives
 from mixedgrad._tf import keras_internals
-from mixedgrad.layers._wrapper import Wrapper
+
+from ._wrapper import Wrapper
 
 
 @keras.saving.register_keras_serializable("mixedgrad")

@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from mixedgrad import _norms
 from mixedgrad._norms import RecordedCall
-from mixedgrad.layers._penalty import Penalty, require_number
+
+from ._penalty import Penalty, require_number
 
 
 @keras.saving.register_keras_serializable("mixedgrad")
@@ -53,7 +54,7 @@ class JacobianPenalty(Penalty):
 
 @keras.saving.register_keras_serializable("mixedgrad")
 class GradientPenalty(Penalty):
-    """Adds strength · mean (‖g‖ - target)² in training, for the input gradient g of the summed output.
+    """Adds strength · mean (‖g‖ - target)² in training; g is the summed output's input gradient.
 
     With `target=0` on real data this is the R1 penalty, with a strength of half its gamma.
 

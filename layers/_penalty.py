@@ -12,7 +12,9 @@ import tensorflow as tf
 from mixedgrad._norms import RecordedCall, require_count
 from mixedgrad._notices import warn_once
 from mixedgrad._tf import graphs, keras_internals
-from mixedgrad.layers._wrapper import Wrapper
+from mixedgrad._training import rebinding
+
+from ._wrapper import Wrapper
 
 Selection = int | str | Sequence[int | str] | None
 
@@ -22,7 +24,11 @@ _SLOW_IN_XLA_BRANCHES = ("Conv", "DepthwiseConv", "While", "StatelessWhile")
 
 
 def require_number(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= value < math.inf:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not 0 <= float(value) < math.inf
+    ):
         raise ValueError(
             f"`{name}` must be a finite number, 0 or more. Received: {name}={value!r}."
         )
@@ -31,7 +37,7 @@ def require_number(name: str, value: Any) -> None:
 def _checked_selection(name: str, selection: Selection) -> list[int | str] | None:
     if selection is None:
         return None
-    keys = list(selection) if isinstance(selection, list | tuple) else [selection]
+    keys: list[Any] = list(selection) if isinstance(selection, list | tuple) else [selection]
     if (
         not keys
         or not all(isinstance(key, int | str) for key in keys)
@@ -46,7 +52,7 @@ def _checked_selection(name: str, selection: Selection) -> list[int | str] | Non
 def _select(name: str, keys: Sequence[int | str] | None, structure: Any) -> list[Any]:
     if keys is None:
         return tf.nest.flatten(structure)
-    members = structure if tf.nest.is_nested(structure) else [structure]
+    members: Any = structure if tf.nest.is_nested(structure) else [structure]
     try:
         return tf.nest.flatten([members[key] for key in keys])
     except (IndexError, KeyError, TypeError):
@@ -123,6 +129,15 @@ class Penalty(Wrapper):
         self, inputs: Any, *args: Any, training: bool | None = None, mask: Any = None, **kwargs: Any
     ) -> Any:
         if keras_internals.in_symbolic_scope() or not training:
+            if (
+                training is None
+                and rebinding.in_training_step()
+                and not keras_internals.in_symbolic_scope()
+            ):
+                warn_once(
+                    f"The penalty '{self.name}' adds nothing, because it isn't told that this is "
+                    "training. Give the model's call() a `training` argument."
+                )
             self._mean.in_training_trace = False
             return self._call_layer(inputs, args, training, mask, kwargs)
         call = RecordedCall.of(

@@ -5,7 +5,8 @@ from typing import Any
 import keras
 
 from mixedgrad._tf import keras_internals
-from mixedgrad.layers._penalty import Penalty
+
+from ._penalty import Penalty
 
 
 def _holds_penalty(value: Any) -> bool:

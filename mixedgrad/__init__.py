@@ -7,7 +7,7 @@ _here = _pathlib.Path(__file__).parent
 if not (_here / "layers").is_dir() and (_here.parent / "layers" / "_penalty.py").is_file():
     __path__.append(str(_here.parent))
 
-from mixedgrad import layers, penalties
+from mixedgrad import layers, penalties  # type: ignore[attr-defined, unused-ignore]
 from mixedgrad._diagnose.diagnose import diagnose
 from mixedgrad._functional.check import check_gradients
 from mixedgrad._functional.derivatives import derivatives

@@ -110,6 +110,7 @@ class RecordedCall:
                     as_vector(shape_of(y)),
                     seed + tf.constant([0, draw * len(self.outputs) + index], seed.dtype) * 2**32,
                     dtype=widen(y).dtype,
+                    alg="philox",
                 )
                 for index, y in enumerate(self.outputs)
             ]

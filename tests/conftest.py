@@ -47,3 +47,20 @@ def run_without_xla(request):
 def kernels(request, monkeypatch):
     """Also takes the path that an accelerator takes, here on the CPU's half kernels."""
     monkeypatch.setattr(_tape, "_has_accelerator", lambda: request.param == "half kernels")
+
+
+# What depends most on TensorFlow's and Keras's private names.
+CORE = (
+    *("core/test_tape.py", "core/test_sources.py", "core/test_diagnostics.py"),
+    *("test_half_precision.py::test_long_sums", "test_composites.py", "test_host_call.py"),
+    *("test_jacobians.py::test_every_way", "test_jacobians.py::TestEagerCache"),
+    *("test_attach.py::test_float32_fit", "test_attach.py::test_install", "test_two_optimizers"),
+    *("test_fit_gives_up", "test_closed_forms", "test_files_from_the_first_release"),
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(part in item.nodeid for part in CORE):
+            item.add_marker("core")

@@ -1,5 +1,6 @@
 """Why a gradient is `None`, worked out from the marks that a record keeps."""
 
+import bisect
 from collections.abc import Container, Sequence
 
 import tensorflow as tf
@@ -32,7 +33,7 @@ def _cut(mark: Mark, declined: bool) -> str | None:
         )
     if mark.type in _SHAPE_ONLY:
         return f"{mark.type}: only the shape is used, not the values."
-    if mark.dtype not in (*DIFFERENTIABLE, tf.resource, tf.variant, None):
+    if mark.dtype is not None and mark.dtype not in (*DIFFERENTIABLE, tf.resource, tf.variant):
         verb = "a cast to" if mark.type == "Cast" else "its result is"
         return (
             f"{mark.type}: {verb} {mark.dtype.name}, and integers, booleans and strings have no "
@@ -80,10 +81,10 @@ def explain(
                 "Only floating and complex tensors have gradients: use a float dtype."
             )
     start, end = snapshot.key(source.tensor), snapshot.key(target.tensor)
-    if start != end and not any(end in mark.output_keys for mark in snapshot.marks):
+    if start != end and bisect.bisect(snapshot.boundaries, end) % 2 == 0:
         return (
             "The gradient is None because the target was computed outside the tape, or while it "
-            "was stopped, or was rebuilt from NumPy. Compute it inside the `with` block."
+            "was stopped. Compute it inside the `with` block."
         )
     paths, last = _follow(snapshot.marks, start, declined)
     if start not in snapshot.tracked and (

@@ -23,12 +23,14 @@ _LIBRARIES = tuple(
     for folder in (pathlib.Path(tf.__file__).parent, pathlib.Path(keras.__file__).parent, _PACKAGE)
 )
 
+# No quotation marks in these: an assertion in a graph would print them with backslashes.
 _DIVISION = (
-    "Keep the divisor away from 0, or use tf.math.divide_no_nan. A tf.where around the result "
-    "doesn't protect the gradient: put another around the divisor, as in tf.where(x != 0, x, 1)."
+    "Keep the divisor away from 0, or use tf.math.divide_no_nan. A tf.where around the "
+    "result does not protect the gradient: put another around the divisor, as in "
+    "tf.where(x != 0, x, 1)."
 )
 _ROOT = (
-    "A root's slope is infinite at 0, and it is undefined below. Add a small epsilon under the "
+    "The slope of a root is infinite at 0, and it is undefined below. Add a small epsilon under the "
     "root; for a norm, use sqrt(sum(x**2) + 1e-12)."
 )
 _LOGARITHM = "Keep the argument above 0 with an epsilon, or work with logits (from_logits=True)."
@@ -39,9 +41,9 @@ _REMEDIES = {
     **dict.fromkeys(("Acos", "Asin", "Atanh"), "Clip the argument to just inside (-1, 1)."),
     "Exp": "Subtract the maximum first, or use softmax, softplus or reduce_logsumexp.",
 }
-_OVERFLOW = "float16 ends at 65504: give this layer dtype='float32', or use mixed_bfloat16."
+_OVERFLOW = "float16 ends at 65504: keep this layer in float32, or use mixed_bfloat16."
 _GENERAL = "Look for values that have grown too large: scale the data, or lower the learning rate."
-_INHERITED = "It was already in the op's input: check the data and the weights."
+_INHERITED = "It was already in the input of this op: check the data and the weights."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,8 +94,9 @@ class Checker:
         self._last_assertion: tf.Operation | None = None
 
     def forward(self, node: Node) -> None:
-        if node.output_keys:
-            self._origins.update(dict.fromkeys(node.output_keys, _Origin.here()))
+        # An Identity makes no NaN, and asserting on one that a loop's body returns makes a cycle.
+        self._origins.update(dict.fromkeys(node.output_keys, _Origin.here()))
+        if node.type != "Identity":
             self._check(node, "forward", node.inputs, node.outputs)
 
     def forward_in_graph(self, op: tf.Operation, watched: set[int]) -> None:
@@ -154,7 +157,7 @@ class Checker:
         remedy = _REMEDIES.get(node.type, _OVERFLOW if half else _GENERAL)
         return (
             f"An inf or NaN appeared in the {direction} pass of {node.type}"
-            + (f", in layer '{origin.layer}'" if origin.layer else "")
+            + (f", in layer {origin.layer}" if origin.layer else "")
             + (f", called at {origin.line}" if origin.line else "")
             + f". {_INHERITED if inherited else remedy}"
         )

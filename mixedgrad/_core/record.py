@@ -40,6 +40,7 @@ class Snapshot:
     tracked: set[int]
     aliases: dict[int, int]
     marks: list[Mark]
+    boundaries: list[int]  # The keys at which recording began and ended, alternating.
 
     def key(self, tensor: tf.Tensor) -> int:
         """A tensor's key, which is the same inside and outside a graph that captures it."""
@@ -66,11 +67,13 @@ class Record:
         self.tracked: set[int] = set()
         self.variables: dict[int, tf.Variable] = {}
         self.prepared_calls: dict[int, Node] = {}  # Graph calls, by their first output's key.
+        self._boundaries: list[int] = []
         self._spans: list[_Span] = []
         self._watched_from: dict[int, tuple[tf.Graph, int]] = {}
 
     def begin(self) -> None:
         self.eager = tf.executing_eagerly()
+        self._boundaries.append(runtime.next_key())
         # A tape that is opened where recording is stopped (in `recompute_grad`, say) still records.
         self.began_stopped = runtime.recording_is_stopped()
         if not self.eager:
@@ -78,6 +81,7 @@ class Record:
             self._spans.append(_Span(graph, graph.num_operations()))
 
     def end(self) -> None:
+        self._boundaries.append(runtime.next_key())
         if not self.eager:
             self._spans[-1].stop = self._spans[-1].graph.num_operations()
 
@@ -96,12 +100,12 @@ class Record:
 
     def snapshot(self) -> Snapshot:
         if not self._spans:
-            return Snapshot(list(self.nodes), self.tracked, {}, self.marks)
+            return Snapshot(list(self.nodes), self.tracked, {}, self.marks, self._boundaries)
         spans = [*self._spans, *self._unfinished_bodies()]
         aliases = graph_nodes.capture_aliases({span.graph: None for span in spans})
         watched_from = {aliases.get(key, key): at for key, at in self._watched_from.items()}
         tracked = {aliases.get(key, key) for key in self.tracked}
-        snapshot = Snapshot(list(self.nodes), tracked, aliases, list(self.marks))
+        snapshot = Snapshot(list(self.nodes), tracked, aliases, list(self.marks), self._boundaries)
 
         def is_tracked(key: int, graph: tf.Graph, position: int) -> bool:
             watched_in, watched_at = watched_from.get(key, (graph, 0))

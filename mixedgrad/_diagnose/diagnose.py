@@ -10,8 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mixedgrad._diagnose.report import Report, Row
+from mixedgrad._diagnose.report import LIMITS, Report, Row
 from mixedgrad._dtypes import HALF, widen
+from mixedgrad._notices import silenced
 from mixedgrad._sources import Structure
 from mixedgrad._tape import GradientTape
 from mixedgrad._tf import keras_internals
@@ -73,7 +74,9 @@ class _Batch:
 
     @contextlib.contextmanager
     def stateless(self) -> Iterator[None]:
-        with keras.StatelessScope(collect_losses=True), _without_noise(self.model):
+        # Regularizers read only what is mapped.
+        mapping = [(weight, weight.value) for weight in self.model.weights]
+        with keras.StatelessScope(mapping, collect_losses=True), _without_noise(self.model):
             yield
 
     def loss(self) -> tf.Tensor:
@@ -93,7 +96,7 @@ class _Batch:
         return _arrays(tape._wide_gradient(*leaves, [tf.ones_like(loss)]), 1)
 
     def stock(self, scale: float) -> list[np.ndarray | None]:
-        with self.stateless(), rebinding.STOCK_TAPE() as tape:
+        with silenced(), self.stateless(), rebinding.STOCK_TAPE() as tape:
             loss = self.loss() * scale
         return _arrays(tape.gradient(loss, self.model.trainable_weights), scale)
 
@@ -117,17 +120,19 @@ def _stock_gradients(batch: _Batch, dtype: tf.DType) -> tuple[list[np.ndarray | 
 
 def _row(path: str, exact: Any, measured: tuple[Any, ...], whole: float, dtype: tf.DType) -> Row:
     if exact is None:
-        return Row(path, *[float("nan")] * 3, 0.0, 0.0, (0.0, 0.0, 0.0), negligible=True)
+        return Row(path, np.nan, np.nan, np.nan, 0.0, 0.0, (0.0, 0.0, 0.0), negligible=True)
     norm = float(np.linalg.norm(exact))
     negligible = norm <= _NEGLIGIBLE * whole and (norm == 0 or _is_cancellation(exact, measured[2]))
     divisor = (whole if negligible else norm) or 1.0
-    errors = (float(np.linalg.norm((0 if g is None else g) - exact)) / divisor for g in measured)
-    sizes, limits = np.abs(exact[exact != 0]), Report.limits_of(dtype.name)
-    underflow, overflow = (
-        float(np.sum(out)) / exact.size for out in (sizes < limits[0] / 2, sizes > limits[2])
+    error, stock_error, floor = (
+        float(np.linalg.norm((0 if g is None else g) - exact)) / divisor for g in measured
     )
-    spread = np.percentile(sizes, [1, 50, 100]) if sizes.size else np.zeros(3)
-    return Row(path, *errors, underflow, overflow, tuple(map(float, spread)), negligible)
+    sizes = np.abs(exact[exact != 0])
+    smallest, _, largest = LIMITS[dtype.name]
+    underflow = float(np.sum(sizes < smallest / 2)) / exact.size
+    overflow = float(np.sum(sizes > largest)) / exact.size
+    spread = tuple(map(float, np.percentile(sizes, [1, 50, 100]) if sizes.size else np.zeros(3)))
+    return Row(path, error, stock_error, floor, underflow, overflow, spread, negligible)
 
 
 def _is_cancellation(exact: np.ndarray, floor: np.ndarray) -> bool:

@@ -6,7 +6,7 @@ import math
 import os
 from typing import Any
 
-_LIMITS = {  # The smallest number, the smallest with full precision, and the largest.
+LIMITS = {  # The smallest number, the smallest with full precision, and the largest.
     "float16": (2.0**-24, 2.0**-14, 65504.0),
     "bfloat16": (2.0**-126, 2.0**-126, 3.39e38),
     "float32": (2.0**-126, 2.0**-126, 3.40e38),
@@ -60,10 +60,6 @@ class Report:
     stock_scale: float
     overflowing_layers: dict[str, float]
 
-    @staticmethod
-    def limits_of(dtype: str) -> tuple[float, float, float]:
-        return _LIMITS[dtype]
-
     def _table(self) -> list[list[str]]:
         body = [
             [row.path + " *" * row.negligible, *(_percent(getattr(row, name)) for name in _COLUMNS)]
@@ -73,7 +69,8 @@ class Report:
 
     def _notes(self) -> list[str]:
         notes = [
-            f"Gradients in {self.dtype} against float32; stock tape at loss scale {self.stock_scale:g}."
+            f"Gradients in {self.dtype} against float32."
+            f" The stock tape's loss scale is {self.stock_scale:g}."
         ]
         if any(row.negligible for row in self.rows):
             notes.append("* The true gradient is zero: errors are shares of the whole gradient.")
@@ -123,7 +120,7 @@ class Report:
         places = range(len(rows))
         axes.hlines(places, low, high, linewidth=3, label="1st percentile to largest")
         axes.plot(median, places, "o", color="black", markersize=4, label="median")
-        smallest, normal, largest = _LIMITS[self.dtype]
+        smallest, normal, largest = LIMITS[self.dtype]
         # bfloat16's limits are so far out that showing them always would squeeze the data flat.
         left, right = min([*low, 1e-9]) / 10, max([*high, 1e5]) * 10
         for start, stop, color, label in (

@@ -6,13 +6,13 @@ and it lets all examples share one copy of the basis until something tells them 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
 from mixedgrad._jacobians.elementwise import ACTIVATION_GRADIENTS, BROADCASTING
 from mixedgrad._jacobians.program import NotVectorizableError, Program
-from mixedgrad._shapes import as_vector, dims_of
+from mixedgrad._shapes import as_vector, dims_of, join
 from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of
 
@@ -35,11 +35,11 @@ class Rows(NamedTuple):
         if axis == self.axis:
             return tensor
         rank = tensor.shape.rank
-        rest = tf.range(2, tf.rank(tensor)) if rank is None else as_vector(range(2, rank))
-        return tf.transpose(tensor, tf.concat([[1, 0], rest], 0))
+        rest = tf.range(2, tf.rank(tensor)) if rank is None else range(2, rank)
+        return tf.transpose(tensor, join([1, 0], rest))
 
 
-Value = Rows | tf.Tensor
+Value: TypeAlias = Rows | tf.Tensor
 _BatchingRule = Callable[[tf.Operation, Sequence[Value]], Rows | None]
 
 

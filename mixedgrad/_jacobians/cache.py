@@ -13,9 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._core import recorder
 from mixedgrad._core.walk import Step
-from mixedgrad._dtypes import HALF, widen
 from mixedgrad._jacobians.linear import End, Linearization
 from mixedgrad._rules.op import Dropped
 from mixedgrad._tf import graphs, runtime
@@ -133,7 +131,6 @@ def _trace(
     compute: Compute,
     linearization: Linearization,
     originals: dict[int, tf.Tensor],
-    arguments: Sequence[tf.Tensor],
 ) -> Any:
     # The traced function keeps `body` alive, so `body` must not keep the tensors.
     pending = [(linearization, originals)]
@@ -143,14 +140,10 @@ def _trace(
         stand_ins = {}
         for (key, original), placeholder in zip(tensors.items(), placeholders, strict=True):
             graphs.copy_handle_data(original, placeholder)
-            stand_ins[key] = (
-                placeholder
-                if placeholder.dtype == original.dtype
-                else tf.cast(placeholder, original.dtype)
-            )
+            stand_ins[key] = placeholder
         return list(compute(_rebound(record, stand_ins)))
 
-    specs = [tf.TensorSpec(argument.shape, argument.dtype) for argument in arguments]
+    specs = [tf.TensorSpec(argument.shape, argument.dtype) for argument in originals.values()]
     try:
         return tf.function(body, autograph=False).get_concrete_function(*specs)
     finally:
@@ -163,16 +156,12 @@ def run_traced(
     """`compute(linearization)` as a graph. `settings` is all else that `compute` depends on."""
     signature = _Signature(linearization)
     arguments = list(signature.arguments.values())
-    # An outer tape's adjoints would be rounded to the dtype in which a tensor enters the function.
-    recorded = recorder.we_are_recording() and any(x.dtype in HALF for x in arguments)
-    if recorded:
-        arguments = list(map(widen, arguments))
-    key = settings, recorded, signature.key
+    key = settings, signature.key
     cacheable = not any(node.type in OPAQUE for node, _ in linearization.steps)
     with _lock:
         function = _traces.pop(key, None) if cacheable else None
     if function is None:
-        function = _trace(compute, linearization, signature.arguments, arguments)
+        function = _trace(compute, linearization, signature.arguments)
     if cacheable:
         with _lock:
             _traces[key] = function

@@ -9,9 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._core import recorder
 from mixedgrad._core.walk import prune
-from mixedgrad._dtypes import cast, wide_dtype
 from mixedgrad._jacobians import cache, independence
 from mixedgrad._jacobians.linear import End, Linearization
 from mixedgrad._jacobians.rows import DEFAULT_MAX_BYTES, Limits, Sweep, announce_loop
@@ -180,13 +178,11 @@ def jacobians(linear: Linearization, request: Request) -> list[tf.Tensor | None]
         if source.key in reached and request.static_shape(target, source).num_elements() == 0:
             results[source.key] = tf.zeros(request.shape(target, source), source.dtype)
         elif source.key in reached:
-            # Rounding comes last, and outside any function, if an outer tape will follow it.
-            wide = recorder.we_are_recording()
-            sources.append(source._replace(dtype=wide_dtype(source.dtype)) if wide else source)
+            sources.append(source)
     if sources:
         # Contractions stay in float32: one scale can't serve rows and examples of any size.
         walk = linear.walk.with_options(half_kernels=False)
         pruned = dataclasses.replace(linear, walk=walk, sources=sources)
         computed = (_eagerly if tf.executing_eagerly() else _shaped)(pruned, request)
         results.update(zip((source.key for source in sources), computed, strict=True))
-    return [cast(results.get(source.key), source.dtype) for source in linear.sources]
+    return [results.get(source.key) for source in linear.sources]

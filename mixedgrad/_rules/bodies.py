@@ -47,6 +47,11 @@ def _wrap(original: Callable[..., Any]) -> Callable[..., Any]:
 _patch = graphs.patch_body_differentiation(_wrap)
 
 
+def lent_pullback() -> BodyPullback | None:
+    """What this thread has lent, unless that is already running."""
+    return _lent.pullback
+
+
 @contextlib.contextmanager
 def differentiated_by(pullback: BodyPullback) -> Iterator[None]:
     with _patch, _lending(pullback):

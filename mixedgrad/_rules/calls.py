@@ -1,52 +1,65 @@
 """Called `tf.function`s.
 
-TensorFlow builds their backward functions around our walk. It gives those the dtypes of the
-forward function, so an adjoint is rounded once where it crosses the call's boundary.
+TensorFlow builds their backward functions around our walk, and with float32 for the adjoints of
+half tensors. That matters even in plain models: Keras calls a function for a float16 mean.
 """
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._dtypes import cast, rounded
-from mixedgrad._rules import lists
-from mixedgrad._rules.bodies import differentiated_by
+from mixedgrad._dtypes import cast, rounded, wide_dtype, widen
+from mixedgrad._rules import bodies, lists
 from mixedgrad._rules.op import Adjoint, NotLinearError, Op, Walker
 from mixedgrad._rules.table import rule
 from mixedgrad._rules.zeros import dense_or_zeros, value_dtype
 from mixedgrad._tf import graphs, runtime
 
 
-@contextlib.contextmanager
-def _functions_built_by(walker: Walker) -> Iterator[None]:
-    def whole_function(graph: Any, targets: Any, sources: Any, cotangents: Any) -> list[Adjoint]:
-        inner = walker
+@dataclasses.dataclass(frozen=True)
+class _FunctionPullback:
+    walker: Walker
+    wide: bool
+
+    def __call__(self, graph: Any, targets: Any, sources: Any, cotangents: Any) -> list[Adjoint]:
+        walker = self.walker
         if any(lists.is_half_list(tensor) for tensor in (*targets, *sources)):
-            inner = walker.with_options(wide_lists=False)
-        adjoints = inner.pull_through(graph, targets, sources, cotangents)
+            walker = walker.with_options(wide_lists=False)
+        adjoints = walker.pull_through(graph, targets, sources, cotangents)
         return [
-            None if adjoint is None else rounded(adjoint, value_dtype(source))
+            adjoint if adjoint is None or self.wide else rounded(adjoint, value_dtype(source))
             for adjoint, source in zip(adjoints, sources, strict=True)
         ]
 
-    with differentiated_by(whole_function):
-        yield
+
+def _wrap_signature(original: Callable[..., Any]) -> Callable[..., Any]:
+    def shape_and_dtype(tensor: tf.Tensor) -> tuple[tf.TensorShape, tf.DType]:
+        shape, dtype = original(tensor)
+        pullback = bodies.lent_pullback()
+        wide = isinstance(pullback, _FunctionPullback) and pullback.wide
+        return shape, wide_dtype(dtype) if wide else dtype
+
+    return shape_and_dtype
+
+
+_wide_signatures = runtime.patch_cotangent_signature(_wrap_signature)
 
 
 @contextlib.contextmanager
 def prepared_for_our_walk(function: Any, walker: Walker) -> Iterator[Any]:
     """A stand-in to call for a concrete function that an eager tape is about to record."""
-    with _functions_built_by(walker):
-        yield graphs.twin_function(function, walker.options)
+    # A stock tape that records the same call will feed the same backward function.
+    wide = not runtime.stock_tape_is_recording()
+    with _wide_signatures, bodies.differentiated_by(_FunctionPullback(walker, wide)):
+        yield graphs.twin_function(function, (walker.options, wide))
 
 
 def _at_boundary(op: Op, cotangent: Adjoint, output: Any) -> Any:
-    narrow = dataclasses.replace(op.walker.options, wide_lists=False)
-    dense = dense_or_zeros(cotangent, output, narrow)
-    return cast(dense, value_dtype(output))
+    narrow_lists = dataclasses.replace(op.walker.options, wide_lists=False)
+    return widen(dense_or_zeros(cotangent, output, narrow_lists))
 
 
 @rule(*graphs.CALLS, raw=True)
@@ -55,12 +68,10 @@ def _call_in_graph(op: Op, *cotangents: Adjoint) -> Any:
     assert call is not None
     given = [*cotangents, *[None] * (len(call.outputs) - len(cotangents))]
     seeds = [
-        _at_boundary(op, cotangent, output)
-        if cotangent is not None or (output.dtype != tf.resource and runtime.is_trainable(output))
-        else None
+        _at_boundary(op, cotangent, output) if runtime.is_trainable(output) else None
         for cotangent, output in zip(given, call.outputs, strict=True)
     ]
-    with _functions_built_by(op.walker):
+    with _wide_signatures, bodies.differentiated_by(_FunctionPullback(op.walker, wide=True)):
         return graphs.twin_call_gradient(call, op.walker.options)(call, *seeds)
 
 
@@ -80,4 +91,5 @@ def _prepared_call(op: Op, *cotangents: Adjoint) -> Any:
         for index, (cotangent, output) in enumerate(zip(cotangents, op.outputs, strict=True))
         if index not in skipped
     ]
+    seeds = [cast(seed, given.dtype) for seed, given in zip(seeds, backward.inputs, strict=False)]
     return graphs.call_flat(backward, seeds, list(op.node.captured))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE, cast, wide_dtype
@@ -16,7 +17,7 @@ rule(
     *("MirrorPad", "ReverseV2", "StridedSlice", "Tile"),
 )(stock)
 rule("Slice", outputs=True)(stock)
-rule("Transpose", inputs=(1,))(stock)
+
 rule("Neg", "Pack", "Unpack", inputs=())(stock)
 rule("Split", inputs=(0,))(stock)
 
@@ -46,6 +47,15 @@ def _cast(op: Op, cotangent: Adjoint) -> list[Adjoint]:
 def _reshape(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     adjoint = tf.reshape(cotangent, as_vector(shape_of(op.inputs[0])))
     return [adjoint, None][: len(op.inputs)]
+
+
+@rule("Transpose", inputs=(1,))
+def _transpose(op: Op, cotangent: tf.Tensor) -> Any:
+    # XLA needs a constant here, and a computed one stops being that when a loop saves it.
+    order = tf.get_static_value(op.inputs[1])
+    if order is None:
+        return stock(op, cotangent)
+    return [tf.transpose(cotangent, as_vector(np.argsort(order % max(len(order), 1)))), None]
 
 
 @rule("ResourceGather")

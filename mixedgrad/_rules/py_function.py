@@ -34,7 +34,9 @@ def _same(first: Sequence[tf.Tensor], second: Sequence[tf.Tensor]) -> bool:
 class _Remembered:
     """Runs in place of the user's function."""
 
-    def __init__(self, function: Callable[..., Any], dtypes: Sequence[tf.DType], walker: Walker):
+    def __init__(
+        self, function: Callable[..., Any], dtypes: Sequence[tf.DType], walker: Walker
+    ) -> None:
         self._function, self._dtypes, self._walker = function, dtypes, walker
         self._last: tuple[Sequence[tf.Tensor], Sequence[tf.Tensor], Pullback] | None = None
 

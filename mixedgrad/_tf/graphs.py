@@ -80,7 +80,7 @@ def branches(op: tf.Operation) -> list[Any]:
 
 def list_element_dtype(variant: tf.Tensor) -> tf.DType | None:
     """What shape inference knows of a variant's elements, if it is a tensor list."""
-    contents = getattr(_handles.get_handle_data(variant), "shape_and_type", ())
+    contents: Sequence[Any] = getattr(_handles.get_handle_data(variant), "shape_and_type", ())
     if len(contents) != 1 or contents[0].type.type_id == _full_type.TFT_OPTIONAL:
         return None
     return tf.as_dtype(contents[0].dtype) if contents[0].dtype else None

@@ -13,6 +13,7 @@ private(
     "keras",
     "Layer._flatten_layers",
     "Model._get_metrics_result_or_logs",
+    "Model._aggregate_additional_loss",
     "Model._make_function",
     "Model._maybe_symbolic_build",
     "Model._symbolic_build",
@@ -110,7 +111,7 @@ def stand_in_for(
     """Makes an unbuilt optimizer treat `stand_in` as it would have treated `variable`."""
     stand_in._path = getattr(variable, "path", stand_in.path)
     stand_in._constraint = variable.constraint
-    excluded = getattr(optimizer, "_exclude_from_weight_decay", set())
+    excluded: set[Any] = getattr(optimizer, "_exclude_from_weight_decay", set())
     if variable_key(optimizer, variable) in excluded:
         excluded.add(variable_key(optimizer, stand_in))
 

@@ -49,7 +49,7 @@ def private(module: str, *names: str) -> Any:
 
 
 class Patch:
-    """Replaces `owner.name` with `wrap(original)` for as long as anyone, on any thread, holds it."""
+    """Replaces `owner.name` with `wrap(original)` while anyone, on any thread, holds it."""
 
     _lock = threading.RLock()
 

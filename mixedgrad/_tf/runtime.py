@@ -24,7 +24,7 @@ _tape = private("tensorflow.python.eager.tape", "variable_accessed", "_variables
 _concrete = private(
     "tensorflow.python.eager.polymorphic_function.concrete_function", "ConcreteFunction._call_flat"
 )
-_ops = private("tensorflow.python.framework.ops", "EagerTensor", "_gradient_registry")
+_ops = private("tensorflow.python.framework.ops", "EagerTensor", "_gradient_registry", "uid")
 _gradients = private("tensorflow.python.ops.gradients_util", "PossibleTapeGradientTypes")
 _script = private("tensorflow.python.ops.script_ops", "_internal_py_func", "_py_funcs")
 _default = private("tensorflow.python.ops.default_gradient", "shape_and_dtype")
@@ -44,6 +44,7 @@ CompositeTensor = tf.__internal__.CompositeTensor
 NO_ORDER, FIRST_ORDER, HIGHER_ORDER = 0, 1, 2
 
 recording_is_stopped: Callable[[], bool] = _pywrap.TFE_Py_TapeSetIsStopped
+next_key: Callable[[], int] = _ops.uid  # Larger than the key of any tensor so far.
 is_trainable: Callable[[tf.Tensor], bool] = _util.IsTrainable
 shape_and_dtype: Callable[[tf.Tensor], tuple[tf.TensorShape, tf.DType]] = _default.shape_and_dtype
 gradient_components = _composite.get_flat_tensors_for_gradients
@@ -57,6 +58,7 @@ patch_backprop_announcement = functools.partial(Patch, _record, "record_operatio
 patch_variable_access = functools.partial(Patch, _tape, "variable_accessed")
 patch_order_query = functools.partial(Patch, _gradients, "PossibleTapeGradientTypes")
 patch_function_call = functools.partial(Patch, _concrete.ConcreteFunction, "_call_flat")
+patch_cotangent_signature = functools.partial(Patch, _default, "shape_and_dtype")
 patch_py_function = functools.partial(Patch, _script, "_internal_py_func")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from mixedgrad._dtypes import widen
 from mixedgrad._tf import keras_internals
 from mixedgrad._training import step
 from mixedgrad._training.optimizer import LossScaleOptimizer
@@ -111,7 +112,13 @@ def _get_metrics_result_or_logs(original: Method, model: keras.Model, logs: Any)
     return original({name: value for name, value in logs.items() if name not in ours}) | ours
 
 
+def _aggregate_additional_loss(original: Method, model: keras.Model, loss: Any) -> Any:
+    # Keras can't add a half variable's regularizer to the float32 loss.
+    return original(widen(loss))
+
+
 HOOKS: dict[str, Method] = {
+    "_aggregate_additional_loss": _aggregate_additional_loss,
     "compile": _compile,
     "make_train_function": _make_train_function,
     "_make_function": _make_function,

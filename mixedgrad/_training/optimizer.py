@@ -90,6 +90,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         consecutive_skips: A variable: the number skipped since the last good one.
     """
 
+    built: bool
+    inner_optimizer: keras.optimizers.Optimizer
+
     clipnorm = _InnerOption()
     clipvalue = _InnerOption()
     ema_momentum = _InnerOption()

@@ -39,6 +39,10 @@ def _chooser(stock: type) -> type:
 _names = (Patch(tf, "GradientTape", _chooser), Patch(tf.autodiff, "GradientTape", _chooser))
 
 
+def in_training_step() -> bool:
+    return _thread.steps > 0
+
+
 @contextlib.contextmanager
 def on_this_thread() -> Iterator[None]:
     _thread.steps += 1

@@ -109,7 +109,7 @@ def test_a_sparse_gradient_can_be_differentiated(run):
     v = tf.Variable([1.0, 2.0, 3.0])
 
     def program():
-        inner = lambda v: gradient(lambda v: tf.reduce_sum(tf.gather(v, [0, 2, 2]) ** 2), v)  # noqa: E731
+        inner = lambda v: gradient(lambda v: tf.reduce_sum(tf.gather(v, [0, 2, 2]) ** 2), v)
         return tf.convert_to_tensor(gradient(inner, v))
 
     assert_close(run(program), [2, 0, 4])
@@ -145,9 +145,9 @@ TAPES = {"ours": mg.GradientTape, "stock": STOCK_TAPE}
     "order", ["ours ours ours ours", "stock ours", "ours stock", "ours stock ours"]
 )
 def test_any_order_by_nesting_either_kind_of_tape(run, order):
-    function = lambda x: x**5  # noqa: E731
+    function = lambda x: x**5
     for name in order.split():
-        function = lambda x, f=function, name=name: gradient(f, x, tape=TAPES[name])  # noqa: E731
+        function = lambda x, f=function, name=name: gradient(f, x, tape=TAPES[name])
     expected = {2: 160, 3: 240, 4: 240}[len(order.split())]
     assert_close(run(function, tf.constant(2.0)), expected)
 

@@ -52,7 +52,10 @@ POSITIVE = {"low": 0.5, "high": 1.5}
 NO_HALF = {"half": ()}
 m, nn, la = tf.math, tf.nn, tf.linalg
 
-for name in "abs asinh atan cos cosh erf erfc exp expm1 negative sigmoid sin sinh softplus square tan tanh log_sigmoid".split():  # noqa: SIM905
+for name in (
+    *("abs", "asinh", "atan", "cos", "cosh", "erf", "erfc", "exp", "expm1", "negative"),
+    *("sigmoid", "sin", "sinh", "softplus", "square", "tan", "tanh", "log_sigmoid"),
+):
     row(name, getattr(m, name), ("n", 2))
 for name in ("log", "log1p", "reciprocal", "rsqrt", "sqrt"):
     row(name, getattr(m, name), ("n", 2), **POSITIVE)

@@ -75,14 +75,14 @@ def test_a_random_py_function_is_refused_where_it_would_have_to_run_again():
 
 def power_loop(x):
     # `y` reaches the result only through `total`, and one turn later.
-    body = lambda i, y, total: (i + 1, y * x, total + y)  # noqa: E731
+    body = lambda i, y, total: (i + 1, y * x, total + y)
     return tf.while_loop(lambda i, *_: i < 4, body, (0, x, tf.zeros_like(x)), maximum_iterations=4)[
         2
     ]
 
 
 def nested_loop(x):
-    body = lambda i, y: (i + 1, tf.cond(i > 0, lambda: y + power_loop(x), lambda: y * x))  # noqa: E731
+    body = lambda i, y: (i + 1, tf.cond(i > 0, lambda: y + power_loop(x), lambda: y * x))
     return tf.while_loop(lambda i, _: i < 3, body, (0, x), maximum_iterations=3)[1]
 
 
@@ -122,7 +122,7 @@ def test_nested_control_flow(run_without_xla):
 def test_what_a_loop_or_a_branch_does_not_use_is_unconnected(run):
     def function(x, unused):
         kept, _ = tf.cond(x > 0, lambda: (x * 2, unused * 2), lambda: (x, unused))
-        body = lambda i, y, other: (i + 1, y * 2, other * unused)  # noqa: E731
+        body = lambda i, y, other: (i + 1, y * 2, other * unused)
         return tf.while_loop(lambda i, *_: i < 2, body, (0, kept, unused), maximum_iterations=2)[1]
 
     assert_close(
