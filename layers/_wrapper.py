@@ -20,7 +20,9 @@ class Wrapper(keras.Layer):
         self.layer = layer
 
     def build(self, input_shape: Any) -> None:
-        """The wrapped layer is built by its first call, which knows dtypes and every argument."""
+        # A layer that needs more than this shape is built by its first call instead.
+        if not self.layer.built and keras_internals.builds_from_one_shape(self.layer):
+            self.layer.build(input_shape)
 
     def get_build_config(self) -> dict[str, Any]:
         return {"built": self.built}

@@ -25,9 +25,8 @@ _LIBRARIES = tuple(
 
 # No quotation marks in these: an assertion in a graph would print them with backslashes.
 _DIVISION = (
-    "Keep the divisor away from 0, or use tf.math.divide_no_nan. A tf.where around the "
-    "result does not protect the gradient: put another around the divisor, as in "
-    "tf.where(x != 0, x, 1)."
+    "Keep the divisor away from 0, or use tf.math.divide_no_nan. A tf.where around the result "
+    "does not protect the gradient: guard the divisor too, as in tf.where(x != 0, x, 1)."
 )
 _ROOT = (
     "The slope of a root is infinite at 0, and it is undefined below. Add a small epsilon under the "

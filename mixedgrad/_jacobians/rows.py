@@ -13,6 +13,7 @@ from mixedgrad._jacobians.linear import End
 from mixedgrad._jacobians.program import NotVectorizableError, Program
 from mixedgrad._notices import warn_once
 from mixedgrad._shapes import as_vector, join, shape_of, size_of
+from mixedgrad._tf import graphs
 
 DEFAULT_MAX_BYTES = 256 * 2**20
 
@@ -158,7 +159,13 @@ class Sweep:
 
 
 def _written(buffer: tf.Tensor, piece: Any, start: tf.Tensor, count: Any) -> tf.Tensor:
-    grid = tf.meshgrid(tf.range(tf.shape(buffer)[0]), start + tf.range(count), indexing="ij")
-    updated = tf.tensor_scatter_nd_update(buffer, tf.stack(grid, -1), piece)
+    if graphs.under_xla():  # It needs a slice's bounds to be constants, and scatters in place.
+        grid = tf.meshgrid(tf.range(tf.shape(buffer)[0]), start + tf.range(count), indexing="ij")
+        updated = tf.tensor_scatter_nd_update(buffer, tf.stack(grid, -1), piece)
+    else:  # Here a scatter would copy the buffer.
+        bounds = {"begin": [0, start], "end": [0, start + count], "strides": [1, 1]}
+        updated = tf.raw_ops.TensorStridedSliceUpdate(
+            input=buffer, value=piece, begin_mask=1, end_mask=1, **bounds
+        )
     updated.set_shape(buffer.shape)
     return updated

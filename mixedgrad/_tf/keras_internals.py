@@ -1,6 +1,7 @@
 """Keras's private names."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -51,6 +52,11 @@ def with_mask_of(original: Any, copy: Any) -> Any:
 def takes_argument(layer: keras.Layer, name: str) -> bool:
     """Whether a layer's `call` names this argument."""
     return name in layer._call_signature.parameters
+
+
+def builds_from_one_shape(layer: keras.Layer) -> bool:
+    build = type(layer).build
+    return not hasattr(build, "_is_default") and len(inspect.signature(build).parameters) == 2
 
 
 def all_layers(layer: keras.Layer) -> Iterator[keras.Layer]:

@@ -24,7 +24,7 @@ _tape = private("tensorflow.python.eager.tape", "variable_accessed", "_variables
 _concrete = private(
     "tensorflow.python.eager.polymorphic_function.concrete_function", "ConcreteFunction._call_flat"
 )
-_ops = private("tensorflow.python.framework.ops", "EagerTensor", "_gradient_registry", "uid")
+_ops = private("tensorflow.python.framework.ops", "_gradient_registry", "uid")
 _gradients = private("tensorflow.python.ops.gradients_util", "PossibleTapeGradientTypes")
 _script = private("tensorflow.python.ops.script_ops", "_internal_py_func", "_py_funcs")
 _default = private("tensorflow.python.ops.default_gradient", "shape_and_dtype")
@@ -36,12 +36,11 @@ _composite = private(
     "replace_flat_tensors_for_gradients",
 )
 
-EagerTensor = _ops.EagerTensor
 ResourceVariable = _variables.BaseResourceVariable
 CompositeTensor = tf.__internal__.CompositeTensor
 
-# How many derivatives a called tf.function must prepare for.
-NO_ORDER, FIRST_ORDER, HIGHER_ORDER = 0, 1, 2
+# Tells a called `tf.function` to prepare for derivatives of any order.
+HIGHER_ORDER = 2
 
 recording_is_stopped: Callable[[], bool] = _pywrap.TFE_Py_TapeSetIsStopped
 next_key: Callable[[], int] = _ops.uid  # Larger than the key of any tensor so far.

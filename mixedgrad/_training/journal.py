@@ -65,7 +65,8 @@ class Journal:
 
     def undo_if_skipped(self, metrics: Iterable[keras.Variable]) -> None:
         """Restores everything after a skip, and else any metric that the batch made non-finite."""
-        applied = tf.reduce_all([True, *self._verdicts])
+        # An optimizer that ran inside a branch or a loop can't tell us what it decided.
+        applied = tf.reduce_all(self._verdicts) if self._verdicts else self.state_is_finite()
         measures = {id(runtime.local_component(keras_internals.stored_value(v))) for v in metrics}
         finite = [
             tf.reduce_all(tf.math.is_finite(v) | ~tf.math.is_finite(before))

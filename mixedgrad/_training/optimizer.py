@@ -12,7 +12,7 @@ import tensorflow as tf
 from mixedgrad._dtypes import widen
 from mixedgrad._notices import warn_once
 from mixedgrad._tf import graphs, keras_internals
-from mixedgrad._tf.runtime import unconverted
+from mixedgrad._tf.runtime import key_of, unconverted
 from mixedgrad._training import journal, masters, replicas, saved_state
 
 _COUNTERS = ("step_counter", "skipped_steps", "consecutive_skips", "overflows")
@@ -41,7 +41,7 @@ class _Pending(threading.local):
 
     def __init__(self) -> None:
         self.losses: list[tf.Tensor] = []
-        self.unscaled = False
+        self.scaled: set[int] | None = None  # The keys of what `get_unscaled_gradients` was given.
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
@@ -54,6 +54,10 @@ def _require(condition: bool, name: str, requirement: str, value: Any) -> None:
 
 def _values(gradient: Any) -> tf.Tensor:
     return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+
+
+def _keys(gradients: Sequence[Any]) -> set[int]:
+    return {key_of(each) for each in map(_values, gradients) if isinstance(each, tf.Tensor)}
 
 
 @keras.saving.register_keras_serializable("mixedgrad")
@@ -214,7 +218,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     @unconverted
     def get_unscaled_gradients(self, grads: Sequence[Any]) -> list[Any]:
         """Divides out the scale, as in Keras 2. The next `apply` then doesn't do it again."""
-        self._pending.unscaled = True
+        self._pending.scaled = (self._pending.scaled or set()) | _keys(grads)
         return [self._unscale(gradient) for gradient in grads]
 
     def _unscale(self, gradient: Any) -> Any:
@@ -273,7 +277,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         return tf.reduce_all([True, *(tf.reduce_all(tf.math.is_finite(x)) for x in usable)])
 
     def _true_gradients(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
-        unscaled, self._pending.unscaled = self._pending.unscaled, False
+        scaled, self._pending.scaled = self._pending.scaled, None
+        # Someone who unscaled only to look at the gradients passes the scaled ones here.
+        unscaled = scaled is not None and scaled.isdisjoint(_keys(grads))
         if not self._loss_was_scaled and (self.dynamic or self.initial_scale != 1):
             warn_once(
                 "LossScaleOptimizer divides gradients by its scale, but scale_loss was never "

@@ -35,6 +35,8 @@ def _guarded(
         return logs
     # The step read its metrics before they were restored.
     restored = {name: value for name, value in model.get_metrics_result().items() if name in logs}
+    # A GAN also holds the default optimizer of `compile`, which it never uses.
+    optimizers = [optimizer for optimizer in optimizers if optimizer.built] or optimizers
     scale = tf.reduce_min([optimizer.dynamic_scale.value for optimizer in optimizers])
     skipped = tf.reduce_max([optimizer.skipped_steps.value for optimizer in optimizers])
     return logs | restored | dict(zip(LOGGED, (scale, tf.cast(skipped, tf.float32)), strict=True))

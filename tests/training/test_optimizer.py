@@ -205,3 +205,13 @@ def test_the_config_round_trips():
 def test_wrong_arguments_are_refused(option):
     with pytest.raises(ValueError, match=f"Received: {next(iter(option))}="):
         mg.LossScaleOptimizer(**({"inner_optimizer": optimizers.SGD()} | option))
+
+
+def test_unscaling_only_to_look_does_not_turn_off_the_unscaling_in_apply():
+    optimizer, w = sgd(0.5), tf.Variable(1.0)
+    with mg.GradientTape() as tape:
+        loss = optimizer.scale_loss(w * w)
+    scaled = tape.gradient(loss, [w])
+    assert_close(optimizer.get_unscaled_gradients(scaled), [2])
+    optimizer.apply(scaled, [w])
+    assert_close(w, 0)

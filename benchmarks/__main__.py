@@ -1,0 +1,16 @@
+import argparse
+import importlib
+import pathlib
+
+PARTS = ("accuracy", "cost", "guards", "jacobians", "penalties", "startup")
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; the default is all")
+    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("out"), help="for plots")
+    arguments = parser.parse_args()
+    if not set(arguments.parts) <= set(PARTS):
+        parser.error(f"parts must be among {PARTS}")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    for part in arguments.parts or PARTS:
+        importlib.import_module(f"benchmarks.{part}").main(arguments.out)

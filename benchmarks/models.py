@@ -1,0 +1,78 @@
+"""The models that accuracy and cost are measured on. Each follows the global dtype policy."""
+
+import itertools
+
+import keras
+import numpy as np
+from keras import layers
+
+Batch = tuple[np.ndarray, np.ndarray]
+
+
+def mlp(*sizes: int, activation: str = "tanh") -> keras.Model:
+    hidden = [layers.Dense(size, activation) for size in sizes[1:-1]]
+    return keras.Sequential([keras.Input(sizes[:1]), *hidden, layers.Dense(sizes[-1])])
+
+
+def cnn(side: int = 16, channels: int = 16, batch_norm: bool = True) -> keras.Model:
+    def block(filters: int) -> list[keras.Layer]:
+        norm = [layers.BatchNormalization()] if batch_norm else []
+        return [
+            layers.Conv2D(filters, 3, padding="same"),
+            *norm,
+            layers.ReLU(),
+            layers.MaxPooling2D(),
+        ]
+
+    blocks = itertools.chain(block(channels), block(2 * channels))
+    return keras.Sequential(
+        [keras.Input((side, side, 3)), *blocks, layers.Flatten(), layers.Dense(10)]
+    )
+
+
+def smooth_cnn() -> keras.Model:
+    convolutions = [layers.Conv2D(n, 3, padding="same", activation="tanh") for n in (2, 8)]
+    head = [layers.GlobalAveragePooling2D(), layers.Dense(10)]
+    return keras.Sequential([keras.Input((64, 64, 1)), *convolutions, *head])
+
+
+def transformer(blocks: int = 2, length: int = 32, width: int = 64) -> keras.Model:
+    x = inputs = keras.Input((length, width))
+    for _ in range(blocks):
+        normed = layers.LayerNormalization()(x)
+        x = layers.Add()([x, layers.MultiHeadAttention(4, width // 4)(normed, normed)])
+        hidden = layers.Dense(4 * width, "gelu")(layers.LayerNormalization()(x))
+        x = layers.Add()([x, layers.Dense(width)(hidden)])
+    return keras.Model(inputs, layers.Dense(10)(layers.GlobalAveragePooling1D()(x)))
+
+
+def lstm(steps: int = 200, unroll: bool = False) -> keras.Model:
+    recurrent = layers.LSTM(32, return_sequences=True, unroll=unroll)
+    head = [layers.GlobalAveragePooling1D(), layers.Dense(10)]
+    return keras.Sequential([keras.Input((steps, 8)), layers.Dense(8), recurrent, *head])
+
+
+def batch_for(model: keras.Model, size: int) -> Batch:
+    """Normal inputs that both half dtypes hold exactly, and labels from half of the classes.
+
+    Balanced labels would make a large batch's gradient a small difference of large sums.
+    """
+    random = np.random.default_rng(0)
+    x = np.round(random.normal(size=(size, *model.input_shape[1:])) * 16) / 16
+    return x.astype("float32"), random.integers(0, 5, size)
+
+
+def built(build: object, policy: str, like: keras.Model | None = None) -> keras.Model:
+    """`build()` under a policy, with seeded weights or those of `like`."""
+    previous = keras.config.dtype_policy(), keras.config.floatx()
+    keras.config.set_dtype_policy(policy)
+    keras.config.set_floatx("float64" if policy == "float64" else "float32")
+    try:
+        keras.utils.set_random_seed(0)
+        model = build()
+    finally:
+        keras.config.set_dtype_policy(previous[0])
+        keras.config.set_floatx(previous[1])
+    if like is not None:
+        model.set_weights(like.get_weights())
+    return model

@@ -1,0 +1,31 @@
+site_name: mixedgrad
+theme:
+  name: material
+  font: false
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            separate_signature: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            merge_init_into_class: true
+            members_order: source
+markdown_extensions:
+  - pymdownx.superfences
+nav:
+  - Tour: index.md
+  - precision.md
+  - training.md
+  - jacobians.md
+  - penalties.md
+  - diagnostics.md
+  - custom.md
+  - migration.md
+  - architecture.md
+  - api.md

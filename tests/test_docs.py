@@ -1,0 +1,48 @@
+"""Runs every Python block of the README and the docs, and every example in a docstring."""
+
+import doctest
+import importlib
+import pathlib
+import pkgutil
+import re
+
+import keras
+import matplotlib
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import mixedgrad as mg
+
+ROOT = pathlib.Path(__file__).parents[1]
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text("utf-8")
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_code_runs_and_prints_what_it_says(page, tmp_path, monkeypatch, capsys):
+    matplotlib.use("Agg")
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / "page.py"  # A file, so that AutoGraph finds the source.
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+    script.write_text(code, "utf-8")
+    exec(compile(code, script, "exec"), {"__name__": "page"})
+    printed = capsys.readouterr().out
+    for promised in re.findall(r"^ *print\(.*\)  # (.*)$", code, re.MULTILINE):
+        assert promised in printed
+
+
+def test_docstring_examples_run():
+    names = {"keras": keras, "mixedgrad": mg, "np": np, "tf": tf}
+    folders = {"mixedgrad.": mg.__path__[:1], "mixedgrad.layers.": mg.layers.__path__}
+    results = [
+        doctest.testmod(importlib.import_module(module.name), extraglobs=names)
+        for prefix, path in folders.items()
+        for module in pkgutil.walk_packages(path, prefix)
+    ]
+    assert (
+        sum(result.failed for result in results) == 0 < sum(result.attempted for result in results)
+    )

@@ -1,0 +1,119 @@
+"""A few steps of each example, run as a user would."""
+
+import gzip
+import pathlib
+import re
+import runpy
+import sys
+
+import matplotlib
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits
+
+EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def example(monkeypatch, capsys, tmp_path):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / f"{name}.py"))
+        return capsys.readouterr().out
+
+    matplotlib.use("Agg")
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+def numbers(pattern, text):
+    return [float(each) for each in np.ravel(re.findall(pattern, text))]
+
+
+def test_the_demo_reaches_95_percent_with_a_smaller_jacobian(example):
+    printed = example("digits")
+    _, plain_norm, accuracy, norm = numbers(r"penalty +([\d.]+)% +([\d.]+)", printed)
+    assert accuracy >= 95
+    assert norm < plain_norm / 2
+    assert numbers(r"(?:stock tape|mixedgrad) +(\d+)", printed) == [256, 1000]
+
+
+def write_idx(folder, separator="-", suffix="", pack=bytes):
+    digits = load_digits()
+    for split, rows in (("train", slice(640)), ("t10k", slice(640, 840))):
+        for kind, values in (("images", digits.images[rows] * 15), ("labels", digits.target[rows])):
+            header = bytes([0, 0, 8, values.ndim]) + np.array(values.shape, ">u4").tobytes()
+            path = folder / f"{split}-{kind}{separator}idx{values.ndim}-ubyte{suffix}"
+            path.write_bytes(pack(header + values.astype("uint8").tobytes()))
+
+
+def test_jacobian_regularization_shrinks_the_jacobian(example, tmp_path):
+    write_idx(tmp_path)
+    printed = example("jacobian_regularization", "--data", tmp_path, "--epochs", 4)
+    plain, penalized, half_plain, half_penalized = numbers(r"penalty +[\d.]+% +([\d.]+)", printed)
+    assert penalized < plain
+    assert half_penalized < half_plain
+    assert (tmp_path / "out/jacobian_regularization.png").exists()
+
+
+@pytest.mark.parametrize(
+    "form", [("-", "", bytes), (".", "", bytes), ("-", ".gz", gzip.compress), (".", ".gz", bytes)]
+)
+def test_idx_files_are_read_however_they_are_spelled_or_packed(tmp_path, form):
+    write_idx(tmp_path, *form)
+    images, labels = runpy.run_path(str(EXAMPLES / "idx.py"))["load"](tmp_path, "train")
+    np.testing.assert_allclose(images * 17, load_digits().images[:640], rtol=1e-6)
+    np.testing.assert_array_equal(labels, load_digits().target[:640])
+
+
+@pytest.mark.parametrize(
+    ("pack", "message"),
+    [
+        (None, "has no train-images"),
+        (lambda data: data[:-5], "cut short"),
+        (lambda data: gzip.compress(data)[:-20], "cut short"),
+        (lambda data: b"<html>", "not an IDX file"),
+    ],
+)
+def test_missing_or_damaged_idx_files_are_explained(example, tmp_path, pack, message):
+    if pack:
+        write_idx(tmp_path, pack=pack)
+    with pytest.raises(SystemExit, match=message):
+        example("jacobian_regularization", "--data", tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:Your input ran out of data")
+def test_the_gan_trains_on_both_tapes(example, tmp_path):
+    updates = numbers(r"Fréchet distance [\d.]+, (\d+) critic", example("wgan_gp", "--epochs", 3))
+    assert updates[0] == 84 >= updates[1] > 0
+    assert (tmp_path / "out/wgan_gp.png").exists()
+
+
+def test_the_physics_informed_network_approaches_the_solution(example, tmp_path):
+    errors = numbers(r"L2 error ([\d.]+)%", example("poisson", "--steps", 500))
+    assert len(errors) == 2
+    assert max(errors) < 20
+    assert (tmp_path / "out/poisson.png").exists()
+
+
+@pytest.mark.finetune
+@pytest.mark.filterwarnings("ignore")
+def test_a_pretrained_model_is_fine_tuned_on_a_folder_of_images(example, tmp_path):
+    from PIL import Image
+
+    digits = load_digits()
+    for index in np.flatnonzero(digits.target < 2)[:128]:
+        folder = tmp_path / "data" / ("zero", "one")[digits.target[index]]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((digits.images[index] * 15).astype("uint8")).save(folder / f"{index}.PNG")
+    (folder / "._0.PNG").write_bytes(b"left by a Mac")
+    printed = example("finetune", "--data", "data", "--epochs", 2)
+    assert "Held-out accuracy, mixed_float16" in printed
+    losses = numbers(r" loss: ([\d.e-]+)", printed)
+    assert losses[-1] < losses[0]
+    assert (tmp_path / "out/finetune/mixed_float16-seed0/classes.txt").read_text() == "one\nzero\n"
+    (folder / "cut.png").write_bytes(b"")
+    with pytest.raises(SystemExit, match=r"cut\.png can't be read"):
+        example("finetune", "--data", "data")

@@ -1,0 +1,54 @@
+"""Installs the package outside the checkout, in each of the ways that a user might."""
+
+import pathlib
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[1]
+pytestmark = pytest.mark.packaging
+
+
+def run(*command, cwd):
+    done = subprocess.run(
+        command, cwd=cwd, check=True, timeout=500, stdout=subprocess.PIPE, text=True
+    )
+    return done.stdout
+
+
+@pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
+def test_an_installation_runs_the_readmes_first_example(way, tmp_path):
+    source, python = tmp_path / "source", tmp_path / "env/bin/python"
+    for name in run("git", "ls-files", cwd=ROOT).splitlines():
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, source / name)
+    if way == "git":
+        identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+        for command in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+            run("git", *command, cwd=source)
+        requirement = f"git+{source.as_uri()}"
+    else:
+        run(sys.executable, "-m", "uv", "build", f"--{way}", cwd=source)
+        (requirement,) = source.glob("dist/mixedgrad-*")
+
+    # A new environment that borrows the dependencies, but not the editable mixedgrad, from ours.
+    run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    (packages,) = tmp_path.glob("env/lib/python*/site-packages")
+    run(python, "-m", "pip", "install", "--no-deps", requirement, cwd=tmp_path)
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    shutil.rmtree(source)
+    assert (packages / "mixedgrad/py.typed").exists()
+    assert not (packages / "layers").exists()
+
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]
+    printed = run(python, "-c", f"{code}\nprint(mg.layers.__file__)", cwd=tmp_path)
+    assert all(promised in printed for promised in ("256", "1000", str(packages)))
+    if way == "wheel":
+        demo = shutil.copy(ROOT / "examples/digits.py", tmp_path)
+        assert (
+            float(re.search(r"with penalty +([\d.]+)%", run(python, demo, cwd=tmp_path))[1]) >= 95
+        )

@@ -1,0 +1,87 @@
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+import mixedgrad as mg
+
+# Programs depend on these. Add to them, and never change or remove one.
+SIGNATURES = {
+    "GradientTape": "(persistent=False, watch_accessed_variables=True, *, rescale=True, check_numerics=False)",
+    "GradientTape.watch": "(self, tensor)",
+    "GradientTape.watched_variables": "(self)",
+    "GradientTape.stop_recording": "(self)",
+    "GradientTape.reset": "(self)",
+    "GradientTape.gradient": "(self, target, sources, output_gradients=None, unconnected_gradients=NONE)",
+    "GradientTape.jacobian": "(self, target, sources, unconnected_gradients=NONE, parallel_iterations=None, experimental_use_pfor=True, *, mode='auto', max_bytes=None)",
+    "GradientTape.batch_jacobian": "(self, target, source, unconnected_gradients=NONE, parallel_iterations=None, experimental_use_pfor=True, *, mode='auto', max_bytes=None)",
+    "GradientTape.explain": "(self, target, source)",
+    "LossScaleOptimizer": "(inner_optimizer, initial_scale=32768, dynamic_growth_steps=2000, *, dynamic=True, min_scale=1.0, max_scale=16777216, hysteresis=1, max_consecutive_skips=100, name=None)",
+    "LossScaleOptimizer.get_scaled_loss": "(self, loss)",
+    "LossScaleOptimizer.get_unscaled_gradients": "(self, grads)",
+    "attach": "(model)",
+    "check_gradients": "(f, args, *, order=2)",
+    "derivatives": "(f, x, kind='jacobian', *, features=None)",
+    "diagnose": "(model, x, y=None)",
+    "grad": "(f, argnums=0, *, has_aux=False)",
+    "hessian": "(f, argnums=0, *, mode='auto', max_bytes=None)",
+    "host_call": "(fn, *args, result_spec, vjp=None)",
+    "hvp": "(f, primals, tangents)",
+    "install": "()",
+    "jacobian": "(f, argnums=0, *, mode='auto', max_bytes=None)",
+    "jvp": "(f, primals, tangents)",
+    "per_example_gradients": "(loss_fn, sources, *batch)",
+    "register_source": "(cls, unwrap)",
+    "stop_gradient": "(tree)",
+    "uninstall": "()",
+    "value_and_grad": "(f, argnums=0, *, has_aux=False)",
+    "vjp": "(f, *primals)",
+    "layers.Derivative": "(layer, kind='jacobian', *, features=None, **kwargs)",
+    "layers.GradientPenalty": "(layer, strength=10.0, *, target=1.0, one_sided=False, **kwargs)",
+    "layers.JacobianPenalty": "(layer, strength=0.01, *, projections=1, **kwargs)",
+    "layers.SpectralPenalty": "(layer, strength=0.01, *, iterations=3, **kwargs)",
+    "layers.without_penalties": "(model)",
+    "penalties.gradient_norm": "(f, x)",
+    "penalties.interpolate": "(real, fake, *, seed=None)",
+    "penalties.spectral_norm": "(f, x, *, iterations=3, seed=None)",
+    "penalties.squared_jacobian_norm": "(f, x, *, projections=None, seed=None)",
+}
+
+
+def test_the_public_names():
+    exported = [
+        f"{name}.{inner}" for name in ("layers", "penalties") for inner in getattr(mg, name).__all__
+    ]
+    exported += [name for name in mg.__all__ if name not in ("layers", "penalties")]
+    assert set(exported) == {name for name in SIGNATURES if not (name[0].isupper() and "." in name)}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signature(name):
+    value = mg
+    for part in name.split("."):
+        value = getattr(value, part)
+    is_class = isinstance(value, type)
+    parameters = list(inspect.signature(value.__init__ if is_class else value).parameters.values())
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters[is_class:]])
+    assert str(bare).replace("<UnconnectedGradients.NONE: 'none'>", "NONE") == SIGNATURES[name]
+
+
+@pytest.mark.slow
+def test_importing_patches_nothing():
+    script = """
+import sys, keras, tensorflow
+
+def functions():
+    modules = [m for name, m in list(sys.modules.items()) if name.startswith(("tensorflow", "keras"))]
+    classes = [c for m in modules for c in list(vars(m).values()) if type(c) is type]
+    return {(id(o), k): v for o in modules + classes for k, v in list(vars(o).items()) if callable(v)}
+
+before = functions()
+import mixedgrad
+after = functions()
+assert len(before) > 1000 and all(after[key] is value for key, value in before.items())
+assert keras.saving.get_registered_object("mixedgrad>JacobianPenalty")
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=200)
