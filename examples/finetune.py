@@ -26,7 +26,7 @@ parser.add_argument(
     "--policy", default="mixed_float16", choices=["mixed_float16", "mixed_bfloat16", "float32"]
 )
 parser.add_argument("--preset", default="hf://timm/resnet18.a1_in1k")
-parser.add_argument("--size", type=int, default=32, help="the side that images are resized to")
+parser.add_argument("--size", type=int, default=64, help="the side that images are resized to")
 parser.add_argument("--epochs", type=int, default=4)
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("out/finetune"))

@@ -62,6 +62,10 @@ def _select(name: str, keys: Sequence[int | str] | None, structure: Any) -> list
         ) from None
 
 
+def _is_tensor(value: Any) -> bool:
+    return tf.is_tensor(value) or isinstance(value, keras.KerasTensor)
+
+
 class _TrainingMean(keras.metrics.Mean):
     """A mean that stays out of the logs of `evaluate`, where a penalty isn't computed."""
 
@@ -125,9 +129,25 @@ class Penalty(Wrapper):
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         return self.layer.compute_mask(inputs, previous_mask)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Keras refuses `**kwargs` that mix tensors with other values, so the others go apart.
+        options = {
+            name: kwargs.pop(name)
+            for name in kwargs.keys() - {"inputs", "training", "mask", "call_options"}
+            if not any(map(_is_tensor, tf.nest.flatten(kwargs[name])))
+        }
+        return super().__call__(*args, **kwargs, **({"call_options": options} if options else {}))
+
     def call(
-        self, inputs: Any, *args: Any, training: bool | None = None, mask: Any = None, **kwargs: Any
+        self,
+        inputs: Any,
+        *args: Any,
+        training: bool | None = None,
+        mask: Any = None,
+        call_options: dict[str, Any] | None = None,
+        **kwargs: Any,
     ) -> Any:
+        kwargs |= call_options or {}
         if keras_internals.in_symbolic_scope() or not training:
             if (
                 training is None

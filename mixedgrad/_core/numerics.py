@@ -29,8 +29,8 @@ _DIVISION = (
     "does not protect the gradient: guard the divisor too, as in tf.where(x != 0, x, 1)."
 )
 _ROOT = (
-    "The slope of a root is infinite at 0, and it is undefined below. Add a small epsilon under the "
-    "root; for a norm, use sqrt(sum(x**2) + 1e-12)."
+    "The slope of a root is infinite at 0, and it is undefined below. Add a small epsilon under "
+    "the root; for a norm, use sqrt(sum(x**2) + 1e-12)."
 )
 _LOGARITHM = "Keep the argument above 0 with an epsilon, or work with logits (from_logits=True)."
 _REMEDIES = {

@@ -108,6 +108,8 @@ def test_a_newer_format_is_refused():
 )
 def test_files_from_the_first_release_open_whole(file):
     """Never regenerate these files: add new ones beside them."""
+    if "wrapper" in file:
+        keras.config.set_dtype_policy("mixed_float16")  # Or Keras itself would drop the state.
     if file.endswith(".keras"):
         model = mg.attach(keras.saving.load_model(FIXTURES / file))
     else:
@@ -121,3 +123,9 @@ def test_files_from_the_first_release_open_whole(file):
             ).expect_partial()
     expected = np.load(FIXTURES / ("keras_wrapper.npz" if "wrapper" in file else "format1.npz"))
     assert_same(resuming.outcome(model), expected.values())
+
+
+def test_install_recovers_the_state_that_keras_drops_from_its_own_wrappers_file():
+    with mg.install():
+        model = keras.saving.load_model(FIXTURES / "keras_wrapper.keras")
+    assert_same(resuming.outcome(model), np.load(FIXTURES / "keras_wrapper.npz").values())
