@@ -98,7 +98,10 @@ for name, ours in (("mixedgrad", True), ("stock tape", False)):
 
 figure, panels = pyplot.subplots(1, 3, figsize=(9, 2.4), layout="constrained")
 for panel, (name, pictures) in zip(panels, samples.items(), strict=True):
-    panel.imshow(np.block([list(row) for row in pictures[:40].reshape(5, 8, 8, 8)]), cmap="gray_r")
+    framed = np.pad(
+        pictures[:40].reshape(5, 8, 8, 8), [(0, 0)] * 2 + [(1, 1)] * 2, constant_values=-1
+    )
+    panel.imshow(np.block([list(row) for row in framed]), cmap="gray_r")
     panel.set_title(name)
     panel.set_axis_off()
 args.out.mkdir(parents=True, exist_ok=True)

@@ -107,7 +107,7 @@ def test_a_newer_format_is_refused():
     "file", ["format1.keras", "format1.weights.h5", "format1-1", "keras_wrapper.keras"]
 )
 def test_files_from_the_first_release_open_whole(file):
-    """Never regenerate these files: add new ones beside them."""
+    """Written with Keras 3.10. Never regenerate these files: add new ones beside them."""
     if "wrapper" in file:
         keras.config.set_dtype_policy("mixed_float16")  # Or Keras itself would drop the state.
     if file.endswith(".keras"):
