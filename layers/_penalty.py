@@ -12,6 +12,7 @@ import tensorflow as tf
 from mixedgrad._norms import RecordedCall, require_count
 from mixedgrad._notices import warn_once
 from mixedgrad._tf import graphs, keras_internals
+from mixedgrad._tf.runtime import unconverted
 from mixedgrad._training import rebinding
 
 from ._wrapper import Wrapper
@@ -129,6 +130,7 @@ class Penalty(Wrapper):
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         return self.layer.compute_mask(inputs, previous_mask)
 
+    @unconverted
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Keras refuses `**kwargs` that mix tensors with other values, so the others go apart.
         options = {

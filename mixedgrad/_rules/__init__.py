@@ -11,6 +11,7 @@ from mixedgrad._rules import (  # noqa: F401 (importing a family registers it)
     lists,
     movement,
     py_function,
+    second_order,
 )
 from mixedgrad._rules.op import Node
 from mixedgrad._rules.table import DEFAULT, HALF_RULES, RULES, Rule, rule, stock_in_float32

@@ -49,10 +49,18 @@ def rule(
     return register
 
 
+def _registered(op_type: str) -> RuleFunction | None:
+    function = runtime.registered_gradient(op_type)
+    # A backward kernel that is marked as not differentiable would drop a second-order term.
+    if function is None and op_type.endswith(("Grad", "Gradient")):
+        raise LookupError(op_type)
+    return function
+
+
 def stock(op: Op, *cotangents: Adjoint) -> Any:
     """Runs TensorFlow's rule on the op as given."""
     try:
-        function = runtime.registered_gradient(op.type)
+        function = _registered(op.type)
     except LookupError:
         name = "" if op.node.op is None else f" ({op.node.op.name})"
         raise LookupError(
@@ -88,6 +96,6 @@ def blocks_gradient(op_type: str) -> bool:
     if op_type in LOCALLY_CONSTANT:
         return True
     try:
-        return op_type not in RULES and runtime.registered_gradient(op_type) is None
+        return op_type not in RULES and _registered(op_type) is None
     except LookupError:
         return False

@@ -18,7 +18,8 @@ class Row:
     shapes: tuple
     low: float = -1.0
     high: float = 1.0
-    second_order: bool = True  # False where TensorFlow has no gradient of the gradient.
+    second_order: bool = True  # False where the stock tape has no right second order to compare.
+    forward: bool = True  # False where forward mode is refused.
     dtype: tf.DType = tf.float64  # float32 where the kernel computes in nothing wider.
     half: tuple = (tf.float16, tf.bfloat16)  # The half dtypes that the CPU has a kernel for.
     xla: bool = True
@@ -78,7 +79,7 @@ for name in (
     "log_softmax",
 ):
     row(name, getattr(nn, name), ("n", 4))
-row("softsign", nn.softsign, ("n", 4), second_order=False)
+row("softsign", nn.softsign, ("n", 4))
 row("silu with beta", nn.silu, ("n", 2), ())
 
 for name in ("add", "subtract", "multiply", "maximum", "minimum", "squared_difference"):
@@ -103,7 +104,6 @@ row(
     ("n",),
     **POSITIVE,
     **NO_HALF,
-    second_order=False,
 )
 row("add_n", lambda x, y: m.add_n([x, y, x]), ("n", 2), ("n", 2))
 row("bias_add", nn.bias_add, ("n", 4), (4,))
@@ -112,7 +112,7 @@ row("clip_by_value", lambda x, y: tf.clip_by_value(x, y - 2, y * 0 + 0.5), ("n",
 row("clip_by_norm", lambda x: tf.clip_by_norm(x, 0.125, axes=1), ("n", 4))
 row("cast", lambda x: tf.cast(tf.cast(x, tf.float64) ** 2, x.dtype), ("n", 2))
 row("complex", lambda x, y: tf.abs(tf.complex(x, y) ** 2), ("n",), ("n",), **NO_HALF, **POSITIVE)
-row("fft", lambda x: m.real(tf.signal.fft(tf.cast(x, tf.complex128))), (4,), **NO_HALF)
+row("fft", lambda x: m.real(tf.signal.fft(tf.cast(x, tf.complex128))), (4,))
 
 for name in ("sum", "mean", "max", "min", "prod", "logsumexp", "variance", "std", "euclidean_norm"):
     row(
@@ -130,7 +130,7 @@ row("l2_loss", nn.l2_loss, ("n",))
 row("l2_normalize", lambda x: m.l2_normalize(x, 1), ("n", 4))
 row("cumsum", m.cumsum, ("n",))
 row("cumprod", lambda x: m.cumprod(x, 1), ("n", 3), **POSITIVE)
-row("cumulative_logsumexp", lambda x: m.cumulative_logsumexp(x, 1), ("n", 3), second_order=False)
+row("cumulative_logsumexp", lambda x: m.cumulative_logsumexp(x, 1), ("n", 3), forward=False)
 row("top_k", lambda x: m.top_k(x, 2)[0], (3, 5))
 row("sort", tf.sort, (2, 5))
 for name in ("sum", "mean", "max"):
@@ -153,6 +153,7 @@ row(
     (2, 2),
     ("n", 2),
     second_order=False,
+    forward=False,
     xla=False,
 )
 
@@ -167,7 +168,7 @@ row("uneven split", lambda x: tf.split(x, [1, 3], 1)[1], ("n", 4))
 row("slice", lambda x: tf.slice(x, [1, 0], [2, 1]), ("n", 2))
 row("strided slice", lambda x: x[::2, None, ::-1], ("n", 2))
 row("reverse", lambda x: tf.reverse(x, [0]), ("n", 2))
-row("roll", lambda x: tf.roll(x, 1, 0), ("n", 2), half=(tf.float16,))
+row("roll", lambda x: tf.roll(x, 1, 0), ("n", 2))
 row("pad", lambda x: tf.pad(x, [[1, 0], [0, 2]]), ("n", 2))
 row("mirror pad", lambda x: tf.pad(x, [[1, 1], [1, 1]], "REFLECT"), ("n", 3))
 row("identity_n", lambda x, y: tf.identity_n([x, y])[0] * y, ("n",), ())
@@ -211,13 +212,13 @@ row("elementwise einsum", lambda x, y: tf.einsum("ab,b->ab", x, y), ("n", 2), (2
 row("einsum with a lone axis", lambda x, y: tf.einsum("ab,c->ac", x, y), ("n", 2), (2,))
 row("cross", la.cross, (2, 3), (2, 3))
 row("cholesky", lambda x: la.cholesky(spd(x)), (3, 3), **NO_HALF)
-row("inverse", lambda x: la.inv(spd(x)), (3, 3), **NO_HALF)
+row("inverse", lambda x: la.inv(spd(x)), (3, 3), half=(tf.float16,))
 row("determinant", lambda x: la.det(spd(x)), (3, 3), **NO_HALF, xla=False)
 row("solve", lambda x, y: la.solve(spd(x), y), (3, 3), (3, 2), **NO_HALF)
 row("triangular_solve", lambda x, y: la.triangular_solve(spd(x), y), (3, 3), (3, 2), **NO_HALF)
 row("eigenvalues", lambda x: la.eigh(spd(x))[0], (3, 3), **NO_HALF, xla=False)
 row("singular values", lambda x: la.svd(x)[0], (3, 3), **NO_HALF, xla=False)
-row("qr", lambda x: la.qr(x)[1], (3, 3), **NO_HALF, xla=False)
+row("qr", lambda x: la.qr(x)[1], (3, 3), half=(tf.float16,), xla=False)
 
 for channels in (1, 2, 8):
     image = ("n", 3, 3, channels)
@@ -248,7 +249,6 @@ row(
     "extract_patches",
     lambda x: tf.image.extract_patches(x, [1, 2, 2, 1], [1] * 4, [1] * 4, "VALID"),
     (2, 3, 3, 1),
-    second_order=False,
     xla=False,
 )
 for method in ("bilinear", "nearest"):

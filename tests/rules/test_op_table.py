@@ -4,7 +4,7 @@ import tensorflow as tf
 
 import mixedgrad as mg
 from tests.rules.op_table import LONG, ROWS
-from tests.support import HALF, STOCK_TAPE, array, assert_close, relative_error
+from tests.support import HALF, STOCK_TAPE, array, assert_close, gradient, normal, relative_error
 
 every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 
@@ -20,14 +20,14 @@ def first_order(row, inputs, tape=mg.GradientTape, weights=None):
         y = row.function(*inputs)
     weights = weights_for(y) if weights is None else tf.cast(weights, y.dtype)
     gradients = recording.gradient(y, inputs, weights, unconnected_gradients="zero")
-    return [tf.convert_to_tensor(gradient) for gradient in gradients]
+    return [tf.convert_to_tensor(each) for each in gradients]
 
 
 def gradient_energy(row, inputs, tape=mg.GradientTape, weights=None):
     """A scalar of the gradient of the squared output, so that linear ops have a second order."""
     squared = type(row)(row.name, lambda *xs: tf.square(row.function(*xs)), row.shapes)
     gradients = first_order(squared, inputs, tape, weights)
-    return tf.add_n([tf.reduce_sum(tf.sin(gradient)) for gradient in gradients])
+    return tf.add_n([tf.reduce_sum(tf.sin(each)) for each in gradients])
 
 
 def second_order(row, inputs, tape=mg.GradientTape, weights=None):
@@ -35,7 +35,7 @@ def second_order(row, inputs, tape=mg.GradientTape, weights=None):
         recording.watch(inputs)
         energy = gradient_energy(row, inputs, tape, weights)
     gradients = recording.gradient(energy, inputs, unconnected_gradients="zero")
-    return [tf.convert_to_tensor(gradient) for gradient in gradients]
+    return [tf.convert_to_tensor(each) for each in gradients]
 
 
 def assert_matches_differences(scalar, inputs, gradients):
@@ -107,6 +107,28 @@ def test_the_vectorized_jacobian_contracts_to_the_stock_gradient(row):
         y = tf.reshape(y, [-1])[:12]
     sliced = type(row)(row.name, lambda *xs: tf.reshape(row.function(*xs), [-1])[:12], row.shapes)
     expected = first_order(sliced, inputs, STOCK_TAPE)
-    for mode in ("reverse", "forward") if row.second_order else ("reverse",):
+    for mode in ("reverse", "forward") if row.forward else ("auto",):
         jacobians = tape.jacobian(y, inputs, "zero", mode=mode)
         assert_close([tf.tensordot(weights_for(y), each, 1) for each in jacobians], expected)
+
+
+@pytest.mark.parametrize("row", [row for row in ROWS if not row.forward], ids=lambda row: row.name)
+def test_forward_mode_is_refused_where_it_would_be_wrong(row):
+    with pytest.raises(ValueError, match="mode='forward' needs"):
+        mg.jacobian(row.function, mode="forward")(*row.inputs(row.dtype))
+
+
+@pytest.mark.parametrize("method", ["bicubic", "bilinear", "nearest"])
+def test_resizing_has_a_second_order(run_without_xla, method):
+    resize = lambda x: tf.image.resize(x, [5, 7], method)
+    energy = lambda x: tf.reduce_sum(resize(x) ** 2) / 2
+    x, v = normal(1, 3, 3, 1), normal(1, 3, 3, 1, seed=1)
+    # The energy is quadratic, so its Hessian times v is its gradient at v.
+    expected = gradient(energy, v, tape=STOCK_TAPE)
+    assert_close(run_without_xla(lambda x: mg.hvp(energy, (x,), (v,))[0], x), expected, atol=1e-5)
+
+
+def test_a_backward_kernel_without_a_gradient_raises_instead_of_dropping_a_term():
+    energy = lambda x: tf.quantization.fake_quant_with_min_max_args(x) ** 2
+    with pytest.raises(LookupError, match="FakeQuantWithMinMaxArgsGradient"):
+        gradient(lambda x: gradient(energy, x), normal(2))
