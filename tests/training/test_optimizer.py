@@ -5,7 +5,7 @@ import tensorflow as tf
 
 import mixedgrad as mg
 from tests.support import assert_close, normal, values
-from tests.training.models import assert_same, batches, classifier, compiled, fit
+from tests.training.models import assert_same, batches, classifier, compiled, fit, poisoned
 
 optimizers = keras.optimizers
 BUILT_IN = sorted(
@@ -215,3 +215,18 @@ def test_unscaling_only_to_look_does_not_turn_off_the_unscaling_in_apply():
     assert_close(optimizer.get_unscaled_gradients(scaled), [2])
     optimizer.apply(scaled, [w])
     assert_close(w, 0)
+
+
+@pytest.mark.skipif(not hasattr(optimizers, "MultiOptimizer"), reason="Not in this Keras")
+def test_a_multi_optimizer_is_unchanged_by_wrapping_and_skips_whole():
+    def train(wrap, pairs):
+        by_path = optimizers.OptimizerMap(optimizers.SGD(0.1, 0.9), {".*kernel": optimizers.Adam()})
+        optimizer = wrap(optimizers.MultiOptimizer(by_path))
+        # Eager, because the graph optimizer orders the sums of a scaled loss differently.
+        model = compiled(mg.attach(classifier()), optimizer, run_eagerly=True)
+        fit(model, pairs)
+        return model.get_weights()
+
+    clean = batches(3)
+    ours = train(mg.LossScaleOptimizer, [poisoned(clean[0], np.nan), *clean])
+    assert_same(ours, train(lambda optimizer: optimizer, clean))
