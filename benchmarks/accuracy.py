@@ -19,18 +19,16 @@ Forward = Callable[[tf.Tensor], tf.Tensor]
 STOCK_SCALES = [2.0**power for power in (0, 4, 8, 12, 15, 18, 21, 24)]
 
 
-def _wide(tensor: tf.Tensor) -> tf.Tensor:
-    return tf.cast(tensor, tf.float32) if tensor.dtype in floor.HALF else tensor
-
-
 def cross_entropy(forward: Forward, x: tf.Tensor, y: Any, tape: type) -> tf.Tensor:
-    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, _wide(forward(x))))
+    return tf.reduce_mean(
+        tf.nn.sparse_softmax_cross_entropy_with_logits(y, floor.widened(forward(x)))
+    )
 
 
 def _input_gradient(forward: Forward, x: tf.Tensor, tape: type) -> tuple[tf.Tensor, tf.Tensor]:
     with tape() as inner:
         inner.watch(x)
-        logits = _wide(forward(x))
+        logits = floor.widened(forward(x))
     direction = np.random.default_rng(1).choice([-1.0, 1.0], logits.shape)
     gradient = inner.gradient(logits, x, tf.cast(direction, logits.dtype))
     return logits, tf.reduce_sum(gradient**2, 1)

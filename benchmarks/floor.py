@@ -29,13 +29,13 @@ def _execute(op: tf.Operation, inputs: list[tf.Tensor], wide: bool) -> list[tf.T
     return outputs
 
 
-def _widened(tensor: tf.Tensor) -> tf.Tensor:
+def widened(tensor: tf.Tensor) -> tf.Tensor:
     return tf.cast(tensor, tf.float32) if tensor.dtype in HALF else tensor
 
 
 def _replay_op(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     if op.type == "Const":
-        return [_widened(tf.constant(tf.get_static_value(op.outputs[0]), op.outputs[0].dtype))]
+        return [widened(tf.constant(tf.get_static_value(op.outputs[0]), op.outputs[0].dtype))]
     if op.type == "PartitionedCall":
         called = op.graph._get_function(op.get_attr("f").name)
         results = _replay(called.graph, inputs)
@@ -52,7 +52,7 @@ def _replay_op(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     with record.stop_recording():
         pairs = zip(inputs, op.inputs, strict=True)
         narrow = [tf.cast(x, like.dtype) if like.dtype in HALF else x for x, like in pairs]
-        rounded = list(map(_widened, function(*narrow)))
+        rounded = list(map(widened, function(*narrow)))
     return [value + (y - tf.stop_gradient(y)) for value, y in zip(rounded, results, strict=True)]
 
 

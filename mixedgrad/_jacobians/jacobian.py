@@ -92,10 +92,7 @@ def require_room(request: Request, target: Any, sources: Sequence[Any]) -> None:
 
 
 def _reverse(linear: Linearization, request: Request) -> list[tf.Tensor | None]:
-    dtypes = [source.dtype for source in linear.sources]
-    sweep = Sweep(
-        linear.pull_back, linear.targets[0], linear.sources, dtypes, request.per_example, False
-    )
+    sweep = Sweep(linear.pull_back, linear.targets[0], linear.sources, request.per_example, False)
     return sweep.run(request.limits)
 
 
@@ -110,7 +107,7 @@ def _forward(linear: Linearization, request: Request) -> list[tf.Tensor | None]:
         if where and source.shape[0] != 1:
             raise NotLinearError(f"examples may interact at {where}")
         push = dataclasses.replace(linear, steps=steps, sources=[source]).push_forward
-        sweep = Sweep(push, source, [target], [source.dtype], request.per_example, True)
+        sweep = Sweep(push, source, [target], request.per_example, True)
         results.extend(sweep.run(request.limits))
     return results
 

@@ -43,7 +43,6 @@ class Sweep:
     function: Callable[[tf.Tensor], Sequence[tf.Tensor | None]]
     seeded: End
     results: Sequence[End]
-    dtypes: Sequence[tf.DType]
     per_example: bool
     forward: bool
 
@@ -65,6 +64,10 @@ class Sweep:
         examples, shape = self._split(end)
         return (examples * size_of(shape), 1) if self.forward else (examples, size_of(shape))
 
+    def _dtype(self, index: int) -> tf.DType:
+        """The source's dtype: in forward mode the source is what is seeded."""
+        return (self.seeded if self.forward else self.results[index]).dtype
+
     def _piece(self, rows: Rows | None, index: int, count: Any) -> tf.Tensor | None:
         if rows is None:
             return None
@@ -74,7 +77,7 @@ class Sweep:
         if self.forward:
             before, after = self._layout(self.results[index])
             piece = tf.reshape(tf.transpose(piece, [0, 2, 1]), as_vector([before, count, after]))
-        return cast(piece, self.dtypes[index])
+        return cast(piece, self._dtype(index))
 
     def _one_row(self, start: Any, count: Any = 1) -> list[tf.Tensor | None]:
         vector = tf.broadcast_to(self._basis(start, 1)[0], as_vector(shape_of(self.seeded.value)))
@@ -144,7 +147,7 @@ class Sweep:
 
         layouts = [self._layout(self.results[index]) for index in indices]
         empty = [
-            tf.zeros(as_vector([before, total, after]), self.dtypes[index])
+            tf.zeros(as_vector([before, total, after]), self._dtype(index))
             for index, (before, after) in zip(indices, layouts, strict=True)
         ]
         _, filled = tf.while_loop(

@@ -50,16 +50,6 @@ def _softmax(op: Op, cotangent: tf.Tensor) -> Any:
     return stock(wide, cotangent)
 
 
-@rule("TanhGrad")
-def _tanh_again(op: Op, cotangent: tf.Tensor) -> Any:
-    if cotangent.dtype.is_complex:
-        return stock(op, cotangent)
-    y, first = op.widened([cotangent]).inputs
-    # Grouped so that the passes of a Hessian or a Laplacian share the curvature.
-    by_y = cotangent * (-2 * y * first) if op.needs[0] else None
-    return [by_y, tf.raw_ops.TanhGrad(y=y, dy=cotangent) if op.needs[1] else None]
-
-
 @rule("Tanh64")
 def _tanh_in_float64(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return [cotangent * tanh_slope(op.inputs[0])]
