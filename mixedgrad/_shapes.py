@@ -1,6 +1,7 @@
 """Shapes that are Python numbers where they are known, and tensors only where they are not."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -33,6 +34,11 @@ def dims_of(tensor: tf.Tensor) -> list[Any]:
 
 def size_of(shape: Any) -> Any:
     return tf.reduce_prod(shape) if tf.is_tensor(shape) else math.prod(shape)
+
+
+def estimated_size(dims: Iterable[int | None]) -> int:
+    """For choosing between ways that are all right: an unknown length counts as a large batch."""
+    return math.prod(256 if dim is None else dim for dim in dims)
 
 
 def join(*shapes: Any) -> Any:

@@ -41,6 +41,7 @@ patch_body_differentiation = functools.partial(Patch, _gradients, "_GradientsHel
 LOOPS = frozenset({"While", "StatelessWhile"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+ROW_GRAPH = "mixedgrad_row"
 
 
 def current_graph() -> tf.Graph:
@@ -49,6 +50,22 @@ def current_graph() -> tf.Graph:
 
 def under_xla() -> bool:
     return not tf.executing_eagerly() and _control.GraphOrParentsInXlaContext(current_graph())
+
+
+def will_be_vectorized() -> bool:
+    """Whether `tf.vectorized_map`, or a Jacobian of ours, is tracing a body to batch."""
+    return any(
+        getattr(graph, "name", None) == ROW_GRAPH or "loop_body" in graph.get_name_scope()
+        for graph in enclosing_graphs(current_graph())
+    )
+
+
+def requested_devices() -> list[str]:
+    """What the `tf.device` scopes around an op made here ask for, as far as tracing can tell."""
+    outside = _context.context().device_name
+    if tf.executing_eagerly():
+        return [outside]
+    return [tf.constant(0).device or outside]
 
 
 def enclosing_graphs(graph: tf.Graph) -> list[tf.Graph]:

@@ -78,6 +78,11 @@ def stock_tape_is_recording() -> bool:
     return not (_pywrap.TFE_Py_TapeSetIsEmpty() or recording_is_stopped())
 
 
+def announce(name: str, outputs: list[Any], inputs: list[Any], backward: Any) -> None:
+    """Tells the open tapes of a composite call."""
+    _record.record_operation(name, outputs, inputs, backward)
+
+
 def add_op_callback(callback: Callable[..., None]) -> None:
     # Not `op_callbacks.add_op_callback`: its removal resets a global that other threads rely on.
     _context.context().add_op_callback(callback)

@@ -1,0 +1,71 @@
+"""An adjoint as a half kernel left it, and the rules that can take it so.
+
+Widening it at once would double the bytes of every op up to the next product, and in float16 that
+product would have to measure it again.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import tensorflow as tf
+
+from mixedgrad._dtypes import widen
+from mixedgrad._rules.op import Adjoint, Op
+
+
+class Bounds(NamedTuple):
+    """No value is larger than `peak`, and no sum of their sizes over `axes` than `total`."""
+
+    peak: tf.Tensor
+    total: tf.Tensor
+    axes: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scaled:
+    """The adjoint `values * unit`.
+
+    Attributes:
+        values: A half tensor, or a float32 one.
+        unit: A number, or a float32 scalar.
+        kernels: "half" or "emulated": how it was computed, and how to sum it.
+        fitted: Whether `values` were scaled to fit float16, up to `scaling.LIMIT`.
+        bounds: What the rule that made `values` knew of their size.
+    """
+
+    values: tf.Tensor
+    unit: Any
+    kernels: str
+    fitted: bool = False
+    bounds: Bounds | None = None
+
+    def with_values(self, values: tf.Tensor | None) -> "Scaled | None":
+        return None if values is None else dataclasses.replace(self, values=values, bounds=None)
+
+    @functools.cached_property
+    def wide(self) -> tf.Tensor:
+        return times(widen(self.values), self.unit)
+
+
+def times(tensor: Any, factor: Any) -> Any:
+    return tensor if isinstance(factor, float) and factor == 1 else tensor * factor
+
+
+def unscaled(adjoint: Adjoint) -> Adjoint:
+    return adjoint.wide if isinstance(adjoint, Scaled) else adjoint
+
+
+# Such a rule may return `None`, and the op's usual rule then gets the widened adjoint.
+ScaledRule = Callable[[Op, Scaled], list[Adjoint] | None]
+SCALED_RULES: dict[str, ScaledRule] = {}
+_Rule = TypeVar("_Rule", bound=ScaledRule)
+
+
+def scaled_rule(*op_types: str) -> Callable[[_Rule], _Rule]:
+    def register(function: _Rule) -> _Rule:
+        SCALED_RULES.update(dict.fromkeys(op_types, function))
+        return function
+
+    return register

@@ -1,0 +1,46 @@
+"""Ops that only XLA can run. TensorFlow has neither a gradient nor a batching rule for them."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from mixedgrad._tf import graphs
+from mixedgrad._tf.private import private
+
+_ops = private(
+    "tensorflow.compiler.tf2xla.ops.gen_xla_ops",
+    "xla_dot_v2",
+    "xla_dynamic_update_slice",
+    "xla_optimization_barrier",
+)
+_data = private("tensorflow.compiler.xla.xla_data_pb2", "DotDimensionNumbers")
+
+Axes = tuple[Sequence[int], Sequence[int]]  # Of the left operand, and of the right one.
+
+
+def is_available() -> bool:
+    """Whether XLA will compile the ops made here as they are, and fuse the elementwise ones."""
+    return graphs.under_xla() and not graphs.will_be_vectorized()
+
+
+def stored(tensor: tf.Tensor) -> tf.Tensor:
+    """The same values, which XLA must hold in memory in their dtype.
+
+    It can neither skip their rounding nor merge what is computed from them with earlier work.
+    """
+    return _ops.xla_optimization_barrier([tensor])[0] if is_available() else tensor
+
+
+def float32_product(left: tf.Tensor, right: tf.Tensor, summed: Axes, batch: Axes) -> tf.Tensor:
+    """A half kernel's sums, unrounded. Its axes are the batch's, then `left`'s, then `right`'s."""
+    numbers = _data.DotDimensionNumbers(
+        lhs_contracting_dimensions=summed[0],
+        rhs_contracting_dimensions=summed[1],
+        lhs_batch_dimensions=batch[0],
+        rhs_batch_dimensions=batch[1],
+    )
+    return _ops.xla_dot_v2(left, right, numbers.SerializeToString(), "", tf.float32)
+
+
+def written_into(whole: tf.Tensor, piece: tf.Tensor, begin: tf.Tensor) -> tf.Tensor:
+    return _ops.xla_dynamic_update_slice(whole, piece, begin)
