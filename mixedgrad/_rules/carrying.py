@@ -1,0 +1,156 @@
+"""Rules that pass a `Scaled` adjoint on. None of them can make its values larger."""
+
+import dataclasses
+import itertools
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from mixedgrad._dtypes import HALF, cast, wide_dtype, widen
+from mixedgrad._rules import scaling
+from mixedgrad._rules.arithmetic import broadcast_axes
+from mixedgrad._rules.op import Adjoint, Op
+from mixedgrad._rules.scaled import Bounds, Scaled, scaled_rule, times
+from mixedgrad._rules.table import RULES, stock
+from mixedgrad._shapes import as_vector, shape_of
+from mixedgrad._tf import xla
+from mixedgrad._tf.runtime import static_dims
+
+
+def _each(cotangent: Scaled, results: Any) -> list[Adjoint]:
+    return list(
+        map(cotangent.with_values, results if isinstance(results, list | tuple) else [results])
+    )
+
+
+@scaled_rule("Cast", "Identity", "AddN")
+def _unchanged(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
+    return [cotangent] * len(op.inputs) if wide_dtype(op.inputs[0].dtype) == tf.float32 else None
+
+
+@scaled_rule(
+    *("ConcatV2", "ExpandDims", "Neg", "Pack", "Pad", "Reshape", "ReverseV2", "Squeeze"),
+    *("Slice", "StridedSlice", "Transpose"),
+)
+def _moved(op: Op, cotangent: Scaled) -> list[Adjoint]:
+    return _each(cotangent, RULES[op.type].function(op, cotangent.values))
+
+
+def _only_selects(op: Op) -> bool:
+    if not op.type.startswith("MaxPool"):
+        return True
+    windows = zip(op.get_attr("ksize"), op.get_attr("strides"), strict=True)
+    return all(size <= stride for size, stride in windows)
+
+
+@scaled_rule("Relu")
+def _rectified(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
+    if not xla.is_available():
+        return _selected(op, cotangent)
+    (x,), (y,) = op.inputs, op.outputs
+    # XLA rewrites `relu(x) > 0` as `x > 0`. After a norm, that spares keeping `y`. After a bias,
+    # it would stop the product's kernel from applying the ReLU itself.
+    active = (widen(y) if tf.is_symbolic_tensor(x) and x.op.type == "BiasAdd" else y) > 0
+    return _each(
+        cotangent, tf.where(active, cotangent.values, tf.zeros([], cotangent.values.dtype))
+    )
+
+
+@scaled_rule("MaxPool", "MaxPool3D", "Relu6")
+def _selected(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
+    if not _only_selects(op):
+        return None
+    if cotangent.values.dtype == tf.float32:
+        return _each(cotangent, stock(op.widened([cotangent.values]), cotangent.values))
+    if cotangent.values.dtype != op.outputs[0].dtype:
+        return None
+    return _each(cotangent, stock(op, cotangent.values))
+
+
+def _unbroadcast(cotangent: Any, operand: Any, axes: list[int] | None) -> Adjoint:
+    if not axes:
+        return cotangent
+    largest = cotangent.bounds and cotangent.bounds.peak
+    total = scaling.summed(cotangent.values, axes, cotangent.kernels, largest)
+    return tf.reshape(times(total, cotangent.unit), as_vector(shape_of(operand)))
+
+
+@scaled_rule("Add", "AddV2", "BiasAdd")
+def _added(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
+    dims = [static_dims(value) for value in op.inputs]
+    if op.type != "BiasAdd":
+        axes = [broadcast_axes(dims[0], dims[1]), broadcast_axes(dims[1], dims[0])]
+    elif dims[0] is not None and op.get_attr("data_format") != b"NCHW":
+        axes = [[], list(range(len(dims[0]) - 1))]
+    else:
+        return None
+    if any(each is None and needed for each, needed in zip(axes, op.needs, strict=True)):
+        return None
+    sums = any(itertools.compress(axes, op.needs))
+    if sums and cotangent.values.dtype == tf.float16 and not xla.is_available():
+        # The sum has to measure it, and the next product need not do that again.
+        bounds = Bounds(scaling.peak(cotangent.values), math.inf, ())
+        cotangent = dataclasses.replace(cotangent, bounds=bounds)
+    return [
+        _unbroadcast(cotangent, operand, each) if needed else None
+        for operand, each, needed in zip(op.inputs, axes, op.needs, strict=True)
+    ]
+
+
+@scaled_rule("SelectV2")
+def _chosen(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
+    """Masks and dropout."""
+    if op.needs[1] == op.needs[2]:
+        return None
+    index = 1 if op.needs[1] else 2
+    own = static_dims(op.inputs[index])
+    if any(broadcast_axes(own, static_dims(op.inputs[i])) != [] for i in (0, 3 - index)):
+        return None
+    zero = tf.zeros([], cotangent.values.dtype)
+    branches = (cotangent.values, zero) if index == 1 else (zero, cotangent.values)
+    adjoint = cotangent.with_values(tf.where(op.inputs[0], *branches))
+    return [adjoint if i == index else None for i in range(3)]
+
+
+@scaled_rule("Mul", "RealDiv")
+def _times_a_number(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
+    index = 1 if op.type == "RealDiv" or op.needs[0] else 0
+    number = op.inputs[index]
+    if op.needs[index] or static_dims(number) != () or not op.walker.options.rescale:
+        return None
+    # The unit would hide the number from an outer tape's range, but not from its derivative.
+    factor = cast(number, tf.float32)
+    unit = cotangent.unit * factor if op.type == "Mul" else cotangent.unit / factor
+    adjoint = dataclasses.replace(cotangent, unit=unit)
+    return [adjoint, None] if index else [None, adjoint]
+
+
+def has_room(op: Op, cotangent: Scaled) -> bool:
+    """Whether arithmetic may round to the dtype that the values have."""
+    dtype = cotangent.values.dtype
+    return (
+        cotangent.fitted
+        or dtype == tf.bfloat16
+        or (dtype in HALF and not op.walker.options.rescale)
+    )
+
+
+@scaled_rule("Softmax")
+def _softmax(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
+    values, shares = cotangent.values, op.outputs[0]
+    if not has_room(op, cotangent) or shares.shape.rank is None:
+        return None
+    if xla.is_available():
+        wide = widen(values)
+        mean = tf.reduce_sum(widen(shares) * wide, -1, True)
+        if shares.dtype in HALF:  # Their total is off by a rounding.
+            shares = widen(shares)
+            mean /= tf.reduce_sum(shares, -1, True)
+        return _each(cotangent, tf.cast(shares * (wide - mean), values.dtype))
+    if shares.dtype != values.dtype:
+        return None
+    # The second turn removes what the first left: the mean's rounding, and that of the shares'
+    # total. Where one share is nearly 1, that is most of its adjoint.
+    first = shares * (values - scaling.row_sums(shares * values, cotangent.kernels))
+    return _each(cotangent, first - shares * scaling.row_sums(first, cotangent.kernels))
