@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import tensorflow as tf
 
-from mixedgrad import _sources
+from mixedgrad import _sources, _tape_options
 from mixedgrad._core import explain, recorder
 from mixedgrad._core.numerics import Checker
 from mixedgrad._core.record import Record, Snapshot
@@ -90,8 +90,12 @@ class GradientTape:
             convolutions. If false, they are rounded to float16 there, unscaled.
         check_numerics: Whether to raise at the first inf or NaN, forward or backward, naming the
             op, the layer and the line.
+        kernels: How the backward pass runs half-precision products and convolutions. "half": in
+            half kernels. "float32": widened. "emulated": as a GPU's half kernels would, on any
+            device. "auto": half where the op runs on an accelerator, and else float32.
     """
 
+    @_tape_options.with_defaults
     def __init__(
         self,
         persistent: bool = False,
@@ -99,10 +103,14 @@ class GradientTape:
         *,
         rescale: bool = True,
         check_numerics: bool = False,
+        kernels: str = "auto",
     ) -> None:
         require_working_tensorflow()
+        _tape_options.require_valid({"kernels": kernels})
+        if kernels == "auto" and not _has_accelerator():
+            kernels = "float32"
         self._persistent, self._watch_accessed = persistent, watch_accessed_variables
-        self._options = Options(rescale=rescale, half_kernels=_has_accelerator())
+        self._options = Options(rescale=rescale, kernels=kernels)
         self._check_numerics = check_numerics
         self._recording = self._spent = self._entered = False
         self._begin_record()

@@ -3,12 +3,23 @@ import os
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Where a CPU has no bfloat16 arithmetic, oneDNN's forward kernels are hundreds of times slower.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+# The tests' programs are compiled once and barely run. These affect only the machine code.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+)
+
+import dataclasses
+import gc
 
 import keras
 import pytest
 import tensorflow as tf
 
-from mixedgrad import _notices, _tape
+from mixedgrad import _notices, _tape, _tape_options
+
+# Tracing makes millions of objects, and by default Python spends much of its time scanning them.
+gc.freeze()
+gc.set_threshold(200_000, 20, 20)
 
 # Two logical devices, for MirroredStrategy.
 tf.config.set_logical_device_configuration(
@@ -24,29 +35,38 @@ def _fresh_state():
     keras.config.set_dtype_policy("float32")
 
 
-def _runner(mode):
-    if mode == "eager":
-        return lambda function, *args: function(*args)
-    return lambda function, *args: tf.function(
-        function, jit_compile=mode == "xla", autograph=False
-    )(*args)
+@dataclasses.dataclass(frozen=True)
+class Runner:
+    mode: str
+
+    def __call__(self, function, *args):
+        if self.mode != "eager":
+            function = tf.function(function, jit_compile=self.mode == "xla", autograph=False)
+        return function(*args)
 
 
 @pytest.fixture(params=["eager", "graph", "xla"])
 def run(request):
     """Calls a function eagerly, in a graph, or under XLA."""
-    return _runner(request.param)
+    return Runner(request.param)
 
 
 @pytest.fixture(params=["eager", "graph"])
 def run_without_xla(request):
-    return _runner(request.param)
+    return Runner(request.param)
 
 
-@pytest.fixture(params=["float32 kernels", "half kernels"])
-def kernels(request, monkeypatch):
-    """Also takes the path that an accelerator takes, here on the CPU's half kernels."""
-    monkeypatch.setattr(_tape, "_has_accelerator", lambda: request.param == "half kernels")
+@pytest.fixture(params=["float32", "emulated"], ids="{} kernels".format)
+def kernels(request):
+    """Makes these kernels the default of every tape that the test opens."""
+    with _tape_options.by_default({"kernels": request.param}):
+        yield request.param
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    """Makes tapes believe that the machine has a GPU."""
+    monkeypatch.setattr(_tape, "_has_accelerator", lambda: True)
 
 
 # What depends most on TensorFlow's and Keras's private names.

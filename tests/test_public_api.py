@@ -8,7 +8,7 @@ import mixedgrad as mg
 
 # Programs depend on these. Add to them, and never change or remove one.
 SIGNATURES = {
-    "GradientTape": "(persistent=False, watch_accessed_variables=True, *, rescale=True, check_numerics=False)",
+    "GradientTape": "(persistent=False, watch_accessed_variables=True, *, rescale=True, check_numerics=False, kernels='auto')",
     "GradientTape.watch": "(self, tensor)",
     "GradientTape.watched_variables": "(self)",
     "GradientTape.stop_recording": "(self)",
@@ -20,15 +20,15 @@ SIGNATURES = {
     "LossScaleOptimizer": "(inner_optimizer, initial_scale=32768, dynamic_growth_steps=2000, *, dynamic=True, min_scale=1.0, max_scale=16777216, hysteresis=1, max_consecutive_skips=100, name=None)",
     "LossScaleOptimizer.get_scaled_loss": "(self, loss)",
     "LossScaleOptimizer.get_unscaled_gradients": "(self, grads)",
-    "attach": "(model)",
+    "attach": "(model, **options)",
     "check_gradients": "(f, args, *, order=2)",
     "derivatives": "(f, x, kind='jacobian', *, features=None)",
-    "diagnose": "(model, x, y=None)",
+    "diagnose": "(model, x, y=None, *, kernels='auto')",
     "grad": "(f, argnums=0, *, has_aux=False)",
     "hessian": "(f, argnums=0, *, mode='auto', max_bytes=None)",
     "host_call": "(fn, *args, result_spec, vjp=None)",
     "hvp": "(f, primals, tangents)",
-    "install": "()",
+    "install": "(**options)",
     "jacobian": "(f, argnums=0, *, mode='auto', max_bytes=None)",
     "jvp": "(f, primals, tangents)",
     "per_example_gradients": "(loss_fn, sources, *batch)",

@@ -4,17 +4,21 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import widen
 from mixedgrad._rules.op import Adjoint
+from mixedgrad._rules.scaled import Scaled, unscaled
 
 
 class Adjoints:
     """The running sum for each tensor, by key. One that has none is zero."""
 
     def __init__(self) -> None:
-        self._dense: dict[int, tf.Tensor] = {}
+        self._dense: dict[int, tf.Tensor | Scaled] = {}
         self._sparse: dict[int, list[tf.IndexedSlices]] = {}
 
     def add(self, key: int, adjoint: Adjoint) -> None:
-        adjoint = widen(adjoint)
+        if isinstance(adjoint, Scaled) and key not in self._dense:
+            self._dense[key] = adjoint
+            return
+        adjoint = widen(unscaled(adjoint))
         if isinstance(adjoint, tf.IndexedSlices):
             self._sparse.setdefault(key, []).append(adjoint)
         elif key not in self._dense:
@@ -22,7 +26,7 @@ class Adjoints:
         elif adjoint.dtype == tf.variant:
             self._dense[key] = tf.raw_ops.AddN(inputs=[self._dense[key], adjoint])
         else:
-            self._dense[key] = tf.raw_ops.AddV2(x=self._dense[key], y=adjoint)
+            self._dense[key] = tf.raw_ops.AddV2(x=unscaled(self._dense[key]), y=adjoint)
 
     def pop(self, key: int) -> Adjoint:
         """The total, which stays sparse if all of its terms were."""
@@ -30,7 +34,7 @@ class Adjoints:
         if parts is None:
             return dense
         sparse = parts[0] if len(parts) == 1 else _concatenate(parts)
-        return sparse if dense is None else dense + tf.convert_to_tensor(sparse)
+        return sparse if dense is None else unscaled(dense) + tf.convert_to_tensor(sparse)
 
 
 def _concatenate(parts: list[tf.IndexedSlices]) -> tf.IndexedSlices:

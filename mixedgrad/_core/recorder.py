@@ -70,7 +70,8 @@ def _interested(tensors: Sequence[tf.Tensor]) -> list[Record]:
 
 
 def _drop(value: Any) -> Any:
-    return value if value.dtype in _HANDLES else Dropped(static_dims(value), value.dtype)
+    dtype = value.dtype
+    return value if dtype in _HANDLES else Dropped(static_dims(value), dtype, value.device)
 
 
 def _eager_node(op_type: str, inputs: Sequence[Any], outputs: Sequence[Any], **rest: Any) -> Node:
@@ -275,13 +276,12 @@ def _install_hooks() -> contextlib.ExitStack:
         op_type: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
     ) -> Any:
         # `MirroredStrategy`'s replica threads share one list of callbacks.
-        if _thread.records is not records:
-            return None if graph is None else outputs
-        if graph is None:
+        if _thread.records is records and graph is None:
             _on_eager_op(op_type, inputs, attrs, outputs)
-            return None
-        _on_graph_op(outputs)
-        return outputs
+        elif _thread.records is records:
+            _on_graph_op(outputs)
+        # In a graph this becomes the op's result. We were given a tuple, and callers expect a list.
+        return None if graph is None or outputs is None else list(outputs)
 
     with contextlib.ExitStack() as hooks:
         for patch in _PATCHES:

@@ -15,8 +15,9 @@ from mixedgrad._core import graph_nodes, recorder
 from mixedgrad._core.adjoints import Adjoints
 from mixedgrad._core.numerics import Checker
 from mixedgrad._core.record import Record, carries_adjoint, differentiable_keys
-from mixedgrad._rules import lists, rule_for
+from mixedgrad._rules import fusion, lists, rule_for
 from mixedgrad._rules.op import Adjoint, Node, NotLinearError, Op, Options, Pullback
+from mixedgrad._rules.scaled import SCALED_RULES, Scaled, unscaled
 from mixedgrad._rules.table import LOCALLY_CONSTANT, blocks_gradient
 from mixedgrad._rules.zeros import dense_or_zeros
 from mixedgrad._sources import Leaf
@@ -81,6 +82,9 @@ class Walk:
         """
         walk = self if _lists_stay_inside(steps) else self.with_options(wide_lists=False)
         adjoints, found = Adjoints(), dict.fromkeys(sources)
+        # `check_numerics` names the op that failed, so it needs them one by one.
+        if self.options.kernels != "float32" and not self.checker and not tf.executing_eagerly():
+            steps[:] = itertools.starmap(Step, fusion.fused(steps, found, self.options))
         for key, cotangent in seeds:
             if cotangent is not None:
                 adjoints.add(key, cotangent)
@@ -101,12 +105,27 @@ class Walk:
         for key in found:
             if found[key] is None:
                 found[key] = adjoints.pop(key)
-        return [found[key] for key in sources]
+        return [unscaled(found[key]) for key in sources]
 
     def _apply(self, step: Step, cotangents: Sequence[Adjoint]) -> Sequence[Adjoint]:
-        node, rule = step.node, rule_for(step.node)
+        node = step.node
         if self.options.complete and blocks_gradient(node.type):
             raise NotLinearError(f"TensorFlow defines no gradient for {node.type}")
+        op = Op(node, step.needs, self)
+        results: Sequence[Adjoint] | None = None
+        if isinstance(cotangents[0], Scaled) and node.type in SCALED_RULES:
+            results = SCALED_RULES[node.type](op, cotangents[0])
+        if results is None:
+            results = self._by_usual_rule(op, list(map(unscaled, cotangents)))
+        if not tf.executing_eagerly():
+            _restore_static_shapes(results, node.inputs)
+        if self.checker is not None:
+            made = itertools.compress(results, step.needs)
+            self.checker.backward(node, list(map(unscaled, cotangents)), list(map(unscaled, made)))
+        return results
+
+    def _by_usual_rule(self, op: Op, cotangents: Sequence[Adjoint]) -> Sequence[Adjoint]:
+        node, rule = op.node, rule_for(op.node)
         if not rule.raw:
             cotangents = [
                 None
@@ -114,15 +133,13 @@ class Walk:
                 else dense_or_zeros(cotangent, node.outputs[index], self.options)
                 for index, cotangent in enumerate(cotangents)
             ]
-        results = rule.function(Op(node, step.needs, self), *cotangents)
-        results = results if isinstance(results, list | tuple) else [results]
-        if not tf.executing_eagerly():
-            _restore_static_shapes(results, node.inputs)
-        if self.checker is not None:
-            self.checker.backward(node, cotangents, list(itertools.compress(results, step.needs)))
-        return results
+        results = rule.function(op, *cotangents)
+        return results if isinstance(results, list | tuple) else [results]
 
-    def with_options(self, **changes: bool) -> "Walk":
+    def plain(self) -> "Walk":
+        return Walk()
+
+    def with_options(self, **changes: Any) -> "Walk":
         return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
 
     def pull_through(
@@ -170,7 +187,8 @@ class Walk:
 
 
 def _restore_static_shapes(results: Sequence[Adjoint], inputs: Sequence[Any]) -> None:
-    for result, value in zip(results, inputs, strict=False):
+    for adjoint, value in zip(results, inputs, strict=False):
+        result = adjoint.values if isinstance(adjoint, Scaled) else adjoint
         if (
             isinstance(result, tf.Tensor)
             and value.dtype not in (tf.resource, tf.variant)

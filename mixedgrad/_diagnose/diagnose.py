@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from mixedgrad import _tape_options
 from mixedgrad._diagnose.report import LIMITS, Report, Row
 from mixedgrad._dtypes import HALF, widen
 from mixedgrad._notices import silenced
@@ -86,12 +87,11 @@ class _Batch:
         predictions = self.model(self.x, **training)
         return widen(self.model.compute_loss(self.x, self.y, predictions))
 
-    def ours(self, half_kernels: bool | None = None) -> list[np.ndarray | None]:
+    def ours(self, kernels: str) -> list[np.ndarray | None]:
         """Gradients before any rounding to a half variable's dtype."""
-        with self.stateless(), GradientTape() as tape:
+        options = {"kernels": kernels, "check_numerics": False}  # For the penalties' tapes too.
+        with _tape_options.by_default(options), self.stateless(), GradientTape() as tape:
             loss = self.loss()
-        if half_kernels is not None:
-            tape._options = dataclasses.replace(tape._options, half_kernels=half_kernels)
         leaves = Structure(loss).leaves, Structure(self.model.trainable_weights).leaves
         return _arrays(tape._wide_gradient(*leaves, [tf.ones_like(loss)]), 1)
 
@@ -140,7 +140,7 @@ def _is_cancellation(exact: np.ndarray, floor: np.ndarray) -> bool:
     return not np.linalg.norm(floor - exact) < 0.5 * np.linalg.norm(exact)
 
 
-def diagnose(model: keras.Model, x: Any, y: Any = None) -> Report:
+def diagnose(model: keras.Model, x: Any, y: Any = None, *, kernels: str = "auto") -> Report:
     """Answers "is this model safe in half precision?" from one batch, and changes nothing.
 
     It differentiates the compiled loss in training mode, with dropout and noise layers off.
@@ -149,10 +149,12 @@ def diagnose(model: keras.Model, x: Any, y: Any = None) -> Report:
         model: A built and compiled model, under the half policy that it would train with.
         x: A batch of inputs.
         y: Its targets.
+        kernels: As for `GradientTape`. "emulated" gives the error that a GPU would.
 
     Returns:
         A report to print, show in a notebook or `.plot()`. Its `.rows` have the numbers.
     """
+    _tape_options.require_valid({"kernels": kernels})
     if not isinstance(model, keras.Model) or not model.compiled or not model.built:
         raise ValueError(
             f"diagnose needs a built and compiled Keras model. Received: {model!r:.200}. "
@@ -190,9 +192,9 @@ def diagnose(model: keras.Model, x: Any, y: Any = None) -> Report:
             peaks[layer.path or layer.name] = max(peak, peaks.get(layer.path or layer.name, 0))
 
     with _in_float32(model), _watching_outputs(model, see):
-        exact = batch.ours()
+        exact = batch.ours("float32")
     stock, scale = _stock_gradients(batch, dtype)
-    columns = zip(batch.ours(), stock, batch.ours(half_kernels=False), strict=True)
+    columns = zip(batch.ours(kernels), stock, batch.ours("float32"), strict=True)
     whole = float(np.sqrt(sum(np.sum(g**2) for g in exact if g is not None)))
     with np.errstate(invalid="ignore", over="ignore"):
         rows = [

@@ -178,7 +178,7 @@ def jacobians(linear: Linearization, request: Request) -> list[tf.Tensor | None]
             sources.append(source)
     if sources:
         # Contractions stay in float32: one scale can't serve rows and examples of any size.
-        walk = linear.walk.with_options(half_kernels=False)
+        walk = linear.walk.with_options(kernels="float32")
         pruned = dataclasses.replace(linear, walk=walk, sources=sources)
         computed = (_eagerly if tf.executing_eagerly() else _shaped)(pruned, request)
         results.update(zip((source.key for source in sources), computed, strict=True))

@@ -52,7 +52,7 @@ class Linearization:
             tf.zeros(as_vector(shape_of(target.value)), wide_dtype(target.dtype)) + 0
             for target in self.targets
         ]
-        walk = self.walk.with_options(half_kernels=False)  # A probe has no size to scale by.
+        walk = self.walk.with_options(kernels="float32")  # A probe has no size to scale by.
         reached: list[int] = []
 
         def pulled_back() -> list[tf.Tensor]:

@@ -15,7 +15,7 @@ from mixedgrad._shapes import as_vector, shape_of
 from mixedgrad._tf.runtime import static_dims
 
 
-def _static_broadcast_axes(dims: Any, others: Any) -> list[int] | None:
+def broadcast_axes(dims: Any, others: Any) -> list[int] | None:
     """The axes along which `dims` was stretched to meet `others`; `None` if only a run can tell."""
     if dims is None or others is None:
         return None
@@ -33,7 +33,7 @@ def _static_broadcast_axes(dims: Any, others: Any) -> list[int] | None:
 def unbroadcast(adjoint: tf.Tensor, operand: Any, other: Any) -> tf.Tensor:
     """Sums `adjoint` over the axes along which `operand` was broadcast to meet `other`."""
     dims = static_dims(operand)
-    axes = _static_broadcast_axes(dims, static_dims(other))
+    axes = broadcast_axes(dims, static_dims(other))
     if axes is None:
         shape = as_vector(shape_of(operand))
         dynamic_axes, _ = tf.raw_ops.BroadcastGradientArgs(s0=shape, s1=tf.shape(adjoint))

@@ -6,8 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._dtypes import cast, widen
+from mixedgrad._dtypes import HALF, cast, widen
+from mixedgrad._rules import declared
+from mixedgrad._rules.kernels import kernels_for
 from mixedgrad._rules.op import Adjoint, Node, NotLinearError, Op
+from mixedgrad._rules.scaled import Scaled
 from mixedgrad._rules.table import rule
 from mixedgrad._rules.zeros import value_dtype, zero_adjoint
 from mixedgrad._tf import runtime
@@ -22,6 +25,8 @@ _KNOWN = {
 
 def custom_node(node: Node, backward: Callable[..., Any]) -> Node:
     """Gives a call that brought its own `backward` a rule of ours, if we know the call."""
+    if isinstance(backward, declared.Announcement):
+        return dataclasses.replace(node, type="Declared", attrs=(backward.primitive,))
     scope = runtime.closure_of(backward)
     gradient = scope.get("grad_fn")
     known = _KNOWN.get(getattr(gradient, "__qualname__", ""))
@@ -42,6 +47,8 @@ def custom_node(node: Node, backward: Callable[..., Any]) -> Node:
 
 def overridden_node(node: Node, name: str) -> Node:
     """The same for a graph op whose rule was registered under `name`."""
+    if (ours := declared.node_in_graph(node, name)) is not None:
+        return ours
     registered = runtime.registered_gradient(name)
     backward = runtime.closure_of(registered).get("tape_grad_fn")
     if backward is not None:
@@ -74,7 +81,8 @@ def _opaque(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
             "A custom gradient must return one gradient (or None) for each argument. Received: "
             f"{len(adjoints)} gradients for {len(op.inputs)} tensors."
         )
-    return [_as_adjoint(adjoint, value) for adjoint, value in zip(adjoints, op.inputs, strict=True)]
+    kernels = kernels_for(op.node, op.walker.options)
+    return [_as_adjoint(*pair, kernels) for pair in zip(adjoints, op.inputs, strict=True)]
 
 
 def _integer_zeros(cotangent: Adjoint, output: Any) -> Adjoint:
@@ -84,7 +92,9 @@ def _integer_zeros(cotangent: Adjoint, output: Any) -> Adjoint:
     return cotangent
 
 
-def _as_adjoint(result: Any, value: Any) -> Adjoint:
+def _as_adjoint(result: Any, value: Any, kernels: str) -> Adjoint:
+    if isinstance(result, tf.Tensor) and result.dtype in HALF and kernels != "float32":
+        return Scaled(result, 1.0, kernels)  # A half kernel can take it as it is.
     if result is None or isinstance(result, tf.Tensor | tf.IndexedSlices):
         return result
     return tf.convert_to_tensor(result, dtype_hint=value_dtype(value))

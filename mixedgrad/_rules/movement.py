@@ -1,14 +1,17 @@
 """Ops that move, select or convert values without computing on them."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE, cast, wide_dtype
+from mixedgrad._rules.declared import declared
 from mixedgrad._rules.op import Adjoint, Op
 from mixedgrad._rules.table import rule, stock
 from mixedgrad._shapes import as_vector, join, shape_of
+from mixedgrad._tf import graphs, xla
 
 # TensorFlow's rules for these read no more than the shape of a floating input, so they run on a
 # float32 cotangent as they are.
@@ -16,10 +19,26 @@ rule(
     *("AvgPool", "AvgPool3D", "ConcatV2", "Cumsum", "GatherNd", "GatherV2", "Pad", "PadV2"),
     *("MirrorPad", "ReverseV2", "StridedSlice", "Tile"),
 )(stock)
-rule("Slice", outputs=True)(stock)
 
 rule("Neg", "Pack", "Unpack", inputs=())(stock)
 rule("Split", inputs=(0,))(stock)
+
+
+@rule("Slice", inputs=(1,))
+def _slice(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+    begin, shape = op.inputs[1], as_vector(shape_of(op.inputs[0]))
+    if graphs.under_xla() and tf.get_static_value(begin) is None:  # XLA pads only by constants.
+        written = xla.written_into(tf.zeros(shape, cotangent.dtype), cotangent, begin)
+        return [declared(written, _Unsliced(), [cotangent, begin], op.walker), None, None]
+    after = tf.cast(shape - as_vector(shape_of(op.outputs[0])), begin.dtype) - begin
+    return [tf.pad(cotangent, tf.stack([begin, after], 1)), None, None]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unsliced:
+    def pull_back(self, op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+        piece, begin = op.inputs
+        return [tf.slice(cotangent, begin, tf.cast(as_vector(shape_of(piece)), begin.dtype)), None]
 
 
 @rule("Identity", "ReadVariableOp", "_EagerConst", inputs=(), raw=True)

@@ -10,17 +10,17 @@ from mixedgrad._dtypes import HALF, wide_dtype
 from mixedgrad._shapes import as_vector, shape_of
 from mixedgrad._tf import runtime
 
-Adjoint = Any  # A tensor, `IndexedSlices`, or `None` for zero.
+Adjoint = Any  # A tensor, `IndexedSlices`, `Scaled`, or `None` for zero.
 Pullback = Callable[[Sequence[Adjoint]], list[Adjoint]]
 
 
 class Dropped:
     """Stands for an eager tensor whose value no rule needs."""
 
-    __slots__ = ("dims", "dtype")
+    __slots__ = ("device", "dims", "dtype")
 
-    def __init__(self, dims: Any, dtype: tf.DType) -> None:
-        self.dims, self.dtype = dims, dtype
+    def __init__(self, dims: Any, dtype: tf.DType, device: str = "") -> None:
+        self.dims, self.dtype, self.device = dims, dtype, device
 
     def _shape_tuple(self) -> Any:
         return self.dims
@@ -55,8 +55,7 @@ class Options:
     """How a walk runs its rules."""
 
     rescale: bool = True
-    # Whether contractions may run in the half dtype, where that is faster than float32.
-    half_kernels: bool = False
+    kernels: str = "float32"
     # Whether the adjoint of a list of half tensors holds float32.
     wide_lists: bool = True
     # Forward mode needs rules that are linear, and a derivative for every op that they emit.
@@ -74,7 +73,10 @@ class Walker(Protocol):
     @property
     def options(self) -> Options: ...
 
-    def with_options(self, **changes: bool) -> "Walker": ...
+    def with_options(self, **changes: Any) -> "Walker": ...
+
+    def plain(self) -> "Walker":
+        """One with float32 kernels, which holds nothing of any tape."""
 
     def pull_through(
         self, graph: Any, targets: Sequence[Any], sources: Sequence[Any], cotangents: Sequence[Any]

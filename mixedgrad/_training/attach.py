@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import keras
 
+from mixedgrad import _tape_options
 from mixedgrad._tf import keras_internals, private
 from mixedgrad._training import model_hooks, rebinding
 
@@ -29,14 +30,20 @@ def _is_attached(model: keras.Model) -> bool:
     return isinstance(vars(model).get("compile"), _Hooked)
 
 
-def attach(model: _Model) -> _Model:
+def attach(model: _Model, **options: Any) -> _Model:
     """Makes `model` train on mixedgrad, and returns it.
 
     Call it before or after `compile`, and again on a model that was loaded. The model's own
     `train_step` is kept, and its `tf.GradientTape` means ours while it runs. Under a half policy
     the optimizer is wrapped in `LossScaleOptimizer`, and a bad step leaves no trace.
+
+    Args:
+        model: Any Keras model.
+        **options: Keyword options of `GradientTape`, such as `kernels`. They are the defaults of
+            each tape that a step opens, and replace those of an earlier `attach`.
     """
     private.require_tensorflow_backend()
+    _tape_options.require_valid(options)
     if not isinstance(model, keras.Model):
         raise TypeError(
             f"attach needs a keras.Model. Received: {type(model).__name__}. For a custom loop, "
@@ -44,6 +51,7 @@ def attach(model: _Model) -> _Model:
         )
     for name in model_hooks.HOOKS:
         keras_internals.set_untracked(model, name, _Hooked(model, name))
+    model_hooks.set_tape_options(model, options)
     model_hooks.bring_optimizer(model)
     model.train_function = model.test_function = None
     return model
@@ -52,15 +60,14 @@ def attach(model: _Model) -> _Model:
 class _Installation:
     """Lasts until `uninstall`, or until the end of the `with` block that made it."""
 
-    def __init__(self, is_new: bool) -> None:
-        self._is_new = is_new
+    def __init__(self, end: Callable[[], None]) -> None:
+        self._end = end
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *_: object) -> None:
-        if self._is_new:
-            uninstall()
+        self._end()
 
 
 _installed: list[contextlib.ExitStack] = []
@@ -85,15 +92,34 @@ def _for_every_model(name: str) -> Callable[[Any], Any]:
     return wrap
 
 
-def install() -> contextlib.AbstractContextManager[None]:
+def _set_options(options: _tape_options.TapeOptions) -> None:
+    if options != _tape_options.installed:
+        _tape_options.installed = dict(options)
+        _forget_traces()
+
+
+def _forget_traces() -> None:
+    for model in _traced_while_installed:
+        model.train_function = None
+    _traced_while_installed.clear()
+
+
+def install(**options: Any) -> contextlib.AbstractContextManager[None]:
     """Makes every model, and every use of `tf.GradientTape`, run on mixedgrad.
 
     It takes effect at once. Used in a `with` statement, it ends with the block. An alias of
     `tf.GradientTape` that was taken earlier, or a `tf.function` traced earlier, stays stock.
+
+    Args:
+        **options: Keyword options of `GradientTape`, such as `kernels`, as the defaults of every
+            tape. Those given to `attach` come first, and a second `install` adds to the first's.
     """
     private.require_tensorflow_backend()
+    _tape_options.require_valid(options)
+    before = _tape_options.installed
+    _set_options(before | options)
     if _installed:
-        return _Installation(is_new=False)
+        return _Installation(lambda: _set_options(before if _installed else {}))
     with contextlib.ExitStack() as patches:
         patches.enter_context(rebinding.everywhere())
         for name in model_hooks.HOOKS:
@@ -101,13 +127,12 @@ def install() -> contextlib.AbstractContextManager[None]:
             owner = keras_internals.defining_class(keras.Model, name)
             patches.enter_context(private.Patch(owner, name, _for_every_model(name)))
         _installed.append(patches.pop_all())
-    return _Installation(is_new=True)
+    return _Installation(uninstall)
 
 
 def uninstall() -> None:
     """Undoes `install`. Attached models stay attached, and optimizers stay as they are."""
     while _installed:
         _installed.pop().close()
-    for model in _traced_while_installed:
-        model.train_function = None
-    _traced_while_installed.clear()
+    _set_options({})
+    _forget_traces()

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from mixedgrad import _tape_options
 from mixedgrad._dtypes import widen
 from mixedgrad._tf import keras_internals
 from mixedgrad._training import step
@@ -71,9 +72,18 @@ def _on_several_workers(model: keras.Model) -> bool:
     return keras_internals.reduces_across_workers(model.distribute_strategy)
 
 
+def set_tape_options(model: keras.Model, options: _tape_options.TapeOptions) -> None:
+    keras_internals.set_untracked(model, "_mixedgrad_options", frozenset(options.items()))
+
+
 def _make_function(original: Method, model: keras.Model, step_function: step.Step) -> step.Step:
     training = step_function == model.train_step
-    run = step.on_our_tape(model, step_function) if training else step_function
+    inner = step.on_our_tape(model, step_function) if training else step_function
+
+    def run(data: Any) -> Any:
+        with _tape_options.by_default(dict(getattr(model, "_mixedgrad_options", ()))):
+            return inner(data)
+
     if _on_several_workers(model):
         # Keras averages the workers' logs over an axis 0, which scalars don't have.
         function = original(lambda data: tf.nest.map_structure(_with_leading_axis, run(data)))

@@ -1,0 +1,47 @@
+"""The tape's keyword options, and the defaults that `attach` and `install` give them."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ParamSpec
+
+from mixedgrad._rules.kernels import KERNELS
+
+TapeOptions = Mapping[str, Any]
+_NAMES = ("check_numerics", "kernels", "rescale")
+_Arguments = ParamSpec("_Arguments")
+
+# The defaults of every thread, which `install` sets.
+installed: dict[str, Any] = {}
+_of_this_step: contextvars.ContextVar[TapeOptions] = contextvars.ContextVar("tape_options")
+
+
+def require_valid(options: TapeOptions) -> None:
+    unknown = [name for name in options if name not in _NAMES]
+    if unknown:
+        raise TypeError(
+            f"Options must be keyword options of GradientTape: {', '.join(_NAMES)}. "
+            f"Received: {', '.join(unknown)}."
+        )
+    kernels = options.get("kernels", "auto")
+    if not isinstance(kernels, str) or kernels not in KERNELS:
+        raise ValueError(f"`kernels` must be one of {KERNELS}. Received: kernels={kernels!r}.")
+
+
+@contextlib.contextmanager
+def by_default(options: TapeOptions) -> Iterator[None]:
+    """Gives `options` to each tape that this thread opens inside, unless it is given its own."""
+    token = _of_this_step.set({**_of_this_step.get({}), **options})
+    try:
+        yield
+    finally:
+        _of_this_step.reset(token)
+
+
+def with_defaults(constructor: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+    @functools.wraps(constructor)
+    def construct(*args: Any, **kwargs: Any) -> None:
+        constructor(*args, **{**installed, **_of_this_step.get({}), **kwargs})
+
+    return construct
