@@ -36,11 +36,19 @@ def smooth_cnn() -> keras.Model:
     return keras.Sequential([keras.Input((64, 64, 1)), *convolutions, *head])
 
 
-def transformer(blocks: int = 2, length: int = 32, width: int = 64) -> keras.Model:
+def residual_cnn(blocks: int = 4, side: int = 56, channels: int = 64) -> keras.Model:
+    x = inputs = keras.Input((side, side, channels))
+    for _ in range(blocks):
+        convolved = layers.Conv2D(channels, 3, padding="same", use_bias=False)(x)
+        x = layers.Add()([x, layers.ReLU()(layers.BatchNormalization()(convolved))])
+    return keras.Model(inputs, layers.Dense(10)(layers.GlobalAveragePooling2D()(x)))
+
+
+def transformer(blocks: int = 2, length: int = 32, width: int = 64, heads: int = 4) -> keras.Model:
     x = inputs = keras.Input((length, width))
     for _ in range(blocks):
         normed = layers.LayerNormalization()(x)
-        x = layers.Add()([x, layers.MultiHeadAttention(4, width // 4)(normed, normed)])
+        x = layers.Add()([x, layers.MultiHeadAttention(heads, width // heads)(normed, normed)])
         hidden = layers.Dense(4 * width, "gelu")(layers.LayerNormalization()(x))
         x = layers.Add()([x, layers.Dense(width)(hidden)])
     return keras.Model(inputs, layers.Dense(10)(layers.GlobalAveragePooling1D()(x)))

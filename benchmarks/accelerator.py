@@ -1,0 +1,173 @@
+"""The modelled cost of a forward and backward pass on an H100, as ratios to the stock tape."""
+
+import dataclasses
+import functools
+import json
+import pathlib
+import re
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+import mixedgrad as mg
+from benchmarks import accuracy, models
+from benchmarks.timing import print_table
+
+MODELS = {
+    "MLP": (lambda: models.mlp(1024, *[2048] * 4, 10, activation="relu"), 8192),
+    "Residual CNN": (models.residual_cnn, 128),
+    "Transformer": (lambda: models.transformer(2, 512, 768, heads=12), 32),
+}
+# Batch norm runs in float32 on both tapes, and hides what the rest of a CNN costs.
+UNCOMPILED_MODELS = MODELS | {"Plain CNN": (lambda: models.cnn(64, 64, batch_norm=False), 128)}
+DTYPES = ("bfloat16", "float16")
+OUR_TAPE = functools.partial(mg.GradientTape, kernels="half")
+
+_HERE = pathlib.Path(__file__).parent
+_ENVIRONMENT = _HERE.parent / ".venv-h100"
+_COMPILER = (
+    *("jax==0.10.2", "jax-cuda12-pjrt==0.10.2", "jax-cuda12-plugin==0.10.2"),
+    *("nvidia-cuda-nvcc-cu12", "nvidia-cuda-runtime-cu12"),
+)
+# These return a view of a buffer, or a constant, or read only a shape.
+_FREE_OPS = frozenset(
+    """Bitcast Const ExpandDims Identity IdentityN Placeholder Rank ReadVariableOp Reshape Shape
+    ShapeN Size Squeeze StopGradient""".split()  # noqa: SIM905
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """What `h100.py` reports: scratch bytes, and each kernel's name, arrays and seconds."""
+
+    scratch: int
+    kernels: list[dict[str, Any]]
+
+    @property
+    def seconds(self) -> float:
+        return sum(kernel["seconds"] for kernel in self.kernels)
+
+    def listing(self) -> str:
+        return "".join(
+            f"{1e6 * kernel['seconds']:7.1f} µs  {kernel['name']}  "
+            f"{' '.join(kernel['operands'])} -> {' '.join(kernel['results'])}\n"
+            for kernel in self.kernels
+        )
+
+
+def _compilers_python() -> pathlib.Path:
+    python, stamp = _ENVIRONMENT / "bin" / "python", _ENVIRONMENT / "installed"
+    if not stamp.exists() or stamp.read_text() != " ".join(_COMPILER):
+        if sys.platform != "linux":
+            raise SystemExit(f"XLA's CUDA compiler is built for Linux. Received: {sys.platform}.")
+        print(f"Installing XLA's CUDA compiler (1.1 GB) in {_ENVIRONMENT.name}", flush=True)
+        subprocess.run([sys.executable, "-m", "venv", _ENVIRONMENT], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *_COMPILER], check=True)
+        stamp.write_text(" ".join(_COMPILER))
+    return python
+
+
+def compiled_for_h100(sources: dict[pathlib.Path, str]) -> list[Program]:
+    """Compiles each StableHLO text, and leaves it, its HLO and its kernels beside its path."""
+    for path, text in sources.items():
+        path.write_text(text)
+    command = [_compilers_python(), "-P", _HERE / "h100.py", *sources]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    if finished.returncode:
+        raise RuntimeError(f"Compiling for an H100 failed:\n{finished.stderr[-4000:]}")
+    programs = [Program(**json.loads(line)) for line in finished.stdout.splitlines()]
+    for path, program in zip(sources, programs, strict=True):
+        path.with_suffix(".kernels").write_text(program.listing())
+    return programs
+
+
+def _step(model: keras.Model, batch: int, tape: Any) -> tuple[Callable[..., Any], list[Any]]:
+    def gradients(x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
+        with tape() as recording:
+            loss = accuracy.cross_entropy(lambda x: model(x, training=True), x, y, tape)
+        return recording.gradient(loss, model.trainable_weights)
+
+    shape = (batch, *model.input_shape[1:])
+    return gradients, [tf.TensorSpec(shape), tf.TensorSpec(shape[:1], tf.int32)]
+
+
+def stablehlo(model: keras.Model, batch: int, tape: Any) -> str:
+    gradients, specs = _step(model, batch, tape)
+    function = tf.function(gradients, jit_compile=True, autograph=False)
+    text = function.experimental_get_compiler_ir(*specs)(stage="stablehlo")
+    return re.sub(r'"?mhlo\.copy"?', lambda m: m[0].replace("mhlo.copy", "stablehlo.convert"), text)
+
+
+def traffic(model: keras.Model, batch: int, tape: Any) -> list[tuple[tf.Operation, int]]:
+    """Each op that the step needs without XLA, and the bytes of its operands and results."""
+    gradients, specs = _step(model, batch, tape)
+    graph = tf.function(gradients, autograph=False).get_concrete_function(*specs).graph
+    needed, moved = {tensor.op for tensor in graph.outputs}, []
+    for op in reversed(graph.get_operations()):
+        if op in needed:
+            reads_values = op.type not in ("Rank", "Shape", "ShapeN", "Size")
+            needed.update(tensor.op for tensor in op.inputs if reads_values)
+            if op.type not in _FREE_OPS:
+                tensors = [t for t in (*op.inputs, *op.outputs) if t.dtype != tf.resource]
+                moved.append((op, sum(map(_bytes, tensors))))
+    return moved[::-1]
+
+
+def _bytes(tensor: tf.Tensor) -> int:
+    if tensor.dtype.is_integer and not tensor.shape.is_fully_defined():  # A list of axes.
+        return 0
+    return tensor.shape.num_elements() * tensor.dtype.size
+
+
+def _compiled_rows(out: pathlib.Path) -> list[list[str]]:
+    rows = []
+    for name, (build, batch) in MODELS.items():
+        for dtype in DTYPES:
+            model = models.built(build, f"mixed_{dtype}")
+            stem = f"{name.lower().replace(' ', '_')}_{dtype}"
+            stock, ours = compiled_for_h100(
+                {
+                    out / f"{stem}_stock.mlir": stablehlo(model, batch, tf.GradientTape),
+                    out / f"{stem}_ours.mlir": stablehlo(model, batch, OUR_TAPE),
+                }
+            )
+            ratios = ours.seconds / stock.seconds, ours.scratch / stock.scratch
+            sizes = f"{1e3 * stock.seconds:.2f} ms", f"{stock.scratch / 2**20:,.0f} MiB"
+            rows.append([name, dtype, *(f"{ratio:.2f}" for ratio in ratios), *sizes])
+    return rows
+
+
+def _uncompiled_rows() -> list[list[str]]:
+    unscaled = functools.partial(OUR_TAPE, rescale=False)
+    columns = (("bfloat16", OUR_TAPE), ("float16", OUR_TAPE), ("float16", unscaled))
+    rows = []
+    for name, (build, batch) in UNCOMPILED_MODELS.items():
+        rows.append([name])
+        for dtype, tape in columns:
+            model = models.built(build, f"mixed_{dtype}")
+            ours, stock = (
+                sum(size for _, size in traffic(model, batch, each))
+                for each in (tape, tf.GradientTape)
+            )
+            rows[-1].append(f"{ours / stock:.2f}")
+    return rows
+
+
+def main(out: pathlib.Path) -> None:
+    folder = out / "h100"
+    folder.mkdir(exist_ok=True)
+    print_table(
+        "Under XLA, modelled for an H100 with JAX's build of XLA, as a ratio to the stock tape",
+        ["Model", "dtype", "Roofline time", "Scratch memory", "Stock's time", "Stock's scratch"],
+        _compiled_rows(folder),
+    )
+    print(f"Each program's kernels are listed in {folder}")
+    print_table(
+        "Without XLA, the bytes that the graph's ops read and write, as a ratio to the stock tape",
+        ["Model", "bfloat16", "float16", "float16, rescale=False"],
+        _uncompiled_rows(),
+    )
