@@ -23,6 +23,7 @@ class Row:
     dtype: tf.DType = tf.float64  # float32 where the kernel computes in nothing wider.
     half: tuple = (tf.float16, tf.bfloat16)  # The half dtypes that the CPU has a kernel for.
     xla: bool = True
+    roundings: int = 1  # More where the forward pass itself loses that many times more.
 
     def inputs(self, dtype, n=3):
         random = np.random.default_rng(len(self.name))
@@ -80,6 +81,8 @@ for name in (
 ):
     row(name, getattr(nn, name), ("n", 4))
 row("softsign", nn.softsign, ("n", 4))
+row("tanh gelu", lambda x: nn.gelu(x, approximate=True), ("n", 4))
+row("mish", lambda x: x * tf.tanh(nn.softplus(x)), ("n", 4))
 row("silu with beta", nn.silu, ("n", 2), ())
 
 for name in ("add", "subtract", "multiply", "maximum", "minimum", "squared_difference"):
@@ -166,6 +169,11 @@ row("unstack", lambda x: tf.unstack(x, axis=1)[1], ("n", 3))
 row("split", lambda x: tf.split(x, 2, 1)[0], ("n", 4))
 row("uneven split", lambda x: tf.split(x, [1, 3], 1)[1], ("n", 4))
 row("slice", lambda x: tf.slice(x, [1, 0], [2, 1]), ("n", 2))
+row(
+    "slice at a computed place",
+    lambda x: tf.slice(x, tf.cast(x[0] > -2, "int32"), [2, 1]),
+    ("n", 2),
+)
 row("strided slice", lambda x: x[::2, None, ::-1], ("n", 2))
 row("reverse", lambda x: tf.reverse(x, [0]), ("n", 2))
 row("roll", lambda x: tf.roll(x, 1, 0), ("n", 2))
@@ -210,9 +218,31 @@ row("tensordot", lambda x, y: tf.tensordot(x, y, 1), ("n", 2, 3), (3, 2))
 row("einsum", lambda x, y: tf.einsum("abc,cd->abd", x, y), ("n", 2, 2), (2, 2))
 row("elementwise einsum", lambda x, y: tf.einsum("ab,b->ab", x, y), ("n", 2), (2,))
 row("einsum with a lone axis", lambda x, y: tf.einsum("ab,c->ac", x, y), ("n", 2), (2,))
+row("matmul of two batches", lambda x, y: tf.matmul(x, y, adjoint_b=True), (2, 3, "n"), (2, 2, "n"))
+row("matmul stretched both ways", tf.matmul, ("n", 1, 2, 3), (2, 3, 2))
+row(
+    "attention scores",
+    lambda x, y: tf.einsum("bqhd,bkhd->bhqk", x, y),
+    (2, "n", 2, 3),
+    (2, 2, 2, 3),
+)
+row(
+    "einsum with an ellipsis",
+    lambda x, y: tf.einsum("...c,cde->...ed", x, y),
+    ("n", 2, 3),
+    (3, 2, 2),
+)
+row("outer product", lambda x, y: tf.einsum("a,b->ba", x, y), ("n",), (2,))
+row(
+    "einsum with a diagonal",
+    lambda x, y: tf.einsum("aa,ba->b", x, y),
+    (2, 2),
+    ("n", 2),
+    second_order=False,
+)
 row("cross", la.cross, (2, 3), (2, 3))
 row("cholesky", lambda x: la.cholesky(spd(x)), (3, 3), **NO_HALF)
-row("inverse", lambda x: la.inv(spd(x)), (3, 3), half=(tf.float16,))
+row("inverse", lambda x: la.inv(spd(x)), (3, 3), half=(tf.float16,), roundings=3)
 row("determinant", lambda x: la.det(spd(x)), (3, 3), **NO_HALF, xla=False)
 row("solve", lambda x, y: la.solve(spd(x), y), (3, 3), (3, 2), **NO_HALF)
 row("triangular_solve", lambda x, y: la.triangular_solve(spd(x), y), (3, 3), (3, 2), **NO_HALF)
@@ -242,6 +272,27 @@ row(
     ("n", 2, 2, 2),
     (2, 2, 1, 2),
 )
+row(
+    "dilated conv2d, padded by hand",
+    lambda x, w: (
+        nn.conv2d(x, w, 1, [[0, 0], [1, 0], [0, 1], [0, 0]]) + nn.atrous_conv2d(x, w, 2, "SAME")
+    ),
+    ("n", 3, 3, 2),
+    (2, 2, 2, 2),
+)
+row(
+    "conv3d_transpose",
+    lambda x, w: nn.conv3d_transpose(x, w, [rows_of(x), 2, 2, 4, 1], 2),
+    ("n", 1, 1, 2, 2),
+    (2, 2, 2, 1, 2),
+)
+row(
+    "separable_conv2d",
+    lambda x, w, v: nn.separable_conv2d(x, w, v, [1, 2, 2, 1], "SAME"),
+    ("n", 3, 3, 2),
+    (2, 2, 2, 2),
+    (1, 1, 4, 2),
+)
 row("avg_pool", lambda x: nn.avg_pool2d(x, 3, 1, "SAME"), ("n", 4, 4, 1))
 row("max_pool", lambda x: nn.max_pool2d(x, 2, 2, "VALID"), (2, 4, 4, 1))
 row("depth_to_space", lambda x: nn.depth_to_space(x, 2), ("n", 1, 1, 4))
@@ -266,7 +317,22 @@ row(
     ("n", 2),
     (2,),
     (2,),
+    roundings=2,
 )
+
+
+def normalized(x, scale, shift, axes, centered=True):
+    """As Keras's layers do it: in float32, if the input is narrower."""
+    dtype = tf.float32 if x.dtype.size == 2 else x.dtype
+    wide, scale, shift = (tf.cast(each, dtype) for each in (x, scale, shift))
+    wide -= tf.reduce_mean(wide, axes, True) if centered else 0
+    inverse = m.rsqrt(tf.reduce_mean(tf.square(wide), axes, True) + 1e-3)
+    return tf.cast(wide * inverse * scale + shift, x.dtype)
+
+
+row("layer norm", lambda *xs: normalized(*xs, [-1]), ("n", 8), (8,), (8,))
+row("RMS norm", lambda *xs: normalized(*xs, [-1], centered=False), ("n", 8), (8,), (8,))
+row("batch norm and ReLU", lambda *xs: nn.relu(normalized(*xs, [0, 1])), ("n", 2, 4), (4,), (4,))
 row(
     "softmax cross entropy",
     lambda x: nn.softmax_cross_entropy_with_logits(tf.one_hot(first_rows(x), 3, dtype=x.dtype), x),

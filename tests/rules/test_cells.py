@@ -1,0 +1,87 @@
+"""Every row of the op table in every cell: half dtype, way of running, kernels and order."""
+
+import functools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import mixedgrad as mg
+from tests.rules.op_table import LONG, ROWS
+from tests.support import HALF, STOCK_TAPE, relative_error
+
+# Three roundings' worth, at first order. A sum of `LONG` terms in half precision is far outside.
+LIMITS = {tf.float16: 3 * 2.0**-11, tf.bfloat16: 3 * 2.0**-8}
+PARTS = 8  # Each is one program. The time to compile grows faster than a program's length.
+
+
+def positive(shape, dtype):
+    """Numbers that both half dtypes hold exactly, and whose long sums grow."""
+    return tf.constant(np.random.default_rng(1).integers(4, 9, shape) / 8, dtype)
+
+
+def result_of(row, masters, dtype):
+    inputs = [tf.cast(x, dtype) for x in masters]
+    if dtype in HALF and dtype not in row.half:
+        inputs = [tf.cast(x, tf.float32) for x in inputs]
+    return tf.reshape(tf.cast(row.function(*inputs), dtype), [-1, 1])
+
+
+def derivatives(rows, masters, dtype, tape, sizes):
+    """The gradient of the weighted results, and a Hessian-vector product of their squares."""
+    sources, wide = tf.nest.flatten(masters), masters[0][0].dtype
+    weights = tf.concat([positive([size, 1], wide) for size in sizes], 0)
+    with tape() as outer:
+        outer.watch(sources)
+        with tape(persistent=True) as inner:
+            inner.watch(sources)
+            results = [result_of(*each, dtype) for each in zip(rows, masters, strict=True)]
+            y = tf.concat(list(map(tf.ensure_shape, results, [(n, 1) for n in sizes])), 0)
+            # Behind a product, an op is handed a cotangent as a half kernel leaves it.
+            energy = tf.square(tf.cast(y @ tf.ones([1, 1], dtype), wide) + 1) * weights
+        slopes = inner.gradient(energy, sources, unconnected_gradients="zero")
+        along = [
+            tf.convert_to_tensor(slope) * positive(x.shape, wide) if row.second_order else x
+            for row, given in zip(rows, tf.nest.pack_sequence_as(masters, slopes), strict=True)
+            for slope, x in zip(given, masters[rows.index(row)], strict=True)
+        ]
+    first = inner.gradient(y, masters, tf.cast(weights, dtype), "zero")
+    second = outer.gradient(along, masters, unconnected_gradients="zero")
+    return [
+        [list(map(tf.convert_to_tensor, each)) for each in pair]
+        for pair in zip(first, second, strict=True)
+    ]
+
+
+@functools.cache
+def problem(row, dtype):
+    """float32 masters that `dtype` holds exactly, the result's size, and the exact derivatives."""
+    inputs = row.inputs(dtype, LONG)
+    exact = [tf.cast(x, row.dtype) for x in inputs]
+    size = result_of(row, exact, row.dtype).shape[0]
+    (expected,) = derivatives([row], [exact], row.dtype, STOCK_TAPE, [size])
+    return [tf.cast(x, tf.float32) for x in inputs], size, expected
+
+
+def misses(rows, dtype, run, tapes):
+    """For each row, tape and order whose error is over the limit, how many times over."""
+    inputs, sizes, expected = zip(*(problem(row, dtype) for row in rows), strict=True)
+    program = lambda xs: {k: derivatives(rows, xs, dtype, tape, sizes) for k, tape in tapes.items()}
+    found = {}
+    for name, results in run(program, inputs).items():
+        for row, *pair in zip(rows, results, expected, strict=True):
+            for order, (ours, exact) in enumerate(zip(*pair, strict=True), 1):
+                excess = np.max([*map(relative_error, ours, exact)]) / (
+                    order * row.roundings * LIMITS[dtype]
+                )
+                if not excess <= 1:
+                    found[row.name, name, order] = round(float(excess), 2)
+    return found
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize("dtype", HALF, ids=lambda dtype: dtype.name)
+def test_both_orders_match_float64_with_both_kernels(run, dtype, part):
+    rows = [row for row in ROWS[part::PARTS] if row.xla or run.mode != "xla"]
+    tapes = {k: functools.partial(mg.GradientTape, kernels=k) for k in ("float32", "emulated")}
+    assert misses(rows, dtype, run, tapes) == {}
