@@ -1,12 +1,12 @@
 """Keras's private names."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from mixedgrad._tf.private import Patch, private
 
@@ -26,10 +26,11 @@ _masking = private("keras.src.backend.common.masking", "get_keras_mask", "set_ke
 _symbolic = private("keras.src.backend.common.symbolic_scope", "in_symbolic_scope")
 _tracking = private("keras.src.utils.tracking", "no_automatic_dependency_tracking")
 _trainer = private("keras.src.backend.tensorflow.trainer", "_collective_all_reduce_multi_worker")
+_base_trainer = private("keras.src.trainers.trainer", "model_supports_jit")
 
 reduces_across_workers = _trainer._collective_all_reduce_multi_worker
 patch_assignment = functools.partial(Patch, keras.Variable, "_direct_assign")
-patch_merge_call = functools.partial(Patch, tf.__internal__.distribute.interim, "maybe_merge_call")
+supports_jit = _base_trainer.model_supports_jit
 in_symbolic_scope = _symbolic.in_symbolic_scope
 untracked = _tracking.no_automatic_dependency_tracking
 
@@ -67,6 +68,18 @@ def all_layers(layer: keras.Layer) -> Iterator[keras.Layer]:
 def set_untracked(owner: Any, name: str, value: Any) -> None:
     """Sets an attribute that Keras and `tf.train.Checkpoint` neither wrap nor track."""
     object.__setattr__(owner, name, value)
+
+
+@contextlib.contextmanager
+def shadowed(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Gives one object another method for a while."""
+    own = {key: each for key, each in vars(owner).items() if key == name}
+    set_untracked(owner, name, value)
+    try:
+        yield
+    finally:
+        object.__delattr__(owner, name)
+        vars(owner).update(own)
 
 
 def defining_class(cls: type, name: str) -> type:

@@ -107,13 +107,6 @@ def variable_components(variable: tf.Variable) -> list[tf.Variable]:
     return list(_tape._variables_override(variable))
 
 
-def local_component(variable: tf.Variable) -> tf.Variable:
-    """This replica's copy of a variable, which can be assigned without synchronizing."""
-    if isinstance(variable, tf.distribute.DistributedValues):
-        return variable._get_on_device_or_primary()
-    return variable
-
-
 def host_function(token: bytes) -> Any:
     """The object whose `_func` a `tf.py_function` op runs."""
     return _script._py_funcs.get(token.decode())

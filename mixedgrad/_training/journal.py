@@ -14,7 +14,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mixedgrad._tf import graphs, keras_internals, runtime
+from mixedgrad._tf import distribution, graphs, keras_internals, runtime
 
 
 class Journal:
@@ -37,7 +37,7 @@ class Journal:
             keras_internals.stored_value(v) if isinstance(v, keras.Variable) else v
             for v in variables
         )
-        local = list(map(runtime.local_component, stored))
+        local = list(map(distribution.local_component, stored))
         # A write in a loop or a branch is noted outside it, where the restoring happens.
         with contextlib.nullcontext() if self._graph is None else self._graph.as_default():
             for variable in local:
@@ -67,7 +67,9 @@ class Journal:
         """Restores everything after a skip, and else any metric that the batch made non-finite."""
         # An optimizer that ran inside a branch or a loop can't tell us what it decided.
         applied = tf.reduce_all(self._verdicts) if self._verdicts else self.state_is_finite()
-        measures = {id(runtime.local_component(keras_internals.stored_value(v))) for v in metrics}
+        measures = {
+            id(distribution.local_component(keras_internals.stored_value(v))) for v in metrics
+        }
         finite = [
             tf.reduce_all(tf.math.is_finite(v) | ~tf.math.is_finite(before))
             for key, (v, before) in self._before.items()
@@ -75,7 +77,8 @@ class Journal:
         ]
         measured = tf.reduce_all([applied, *finite])
         for key, (variable, before) in self._before.items():
-            variable.assign(tf.where(measured if key in measures else applied, variable, before))
+            kept = tf.where(measured if key in measures else applied, variable, before)
+            distribution.assign_locally(variable, kept)
 
 
 class _Thread(threading.local):

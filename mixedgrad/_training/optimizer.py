@@ -209,7 +209,11 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         loss = widen(tf.convert_to_tensor(loss))
         self._loss_was_scaled = True
         self._pending.losses[:] = [loss]
-        return loss * tf.cast(self.dynamic_scale.value, loss.dtype)
+        scale = tf.cast(self.dynamic_scale.value, loss.dtype)
+        if graphs.under_xla() and tf.distribute.has_strategy():
+            # `apply` will run outside this function, and can learn of a bad loss only this way.
+            scale = tf.where(tf.math.is_finite(loss), scale, float("nan"))
+        return loss * scale
 
     def get_scaled_loss(self, loss: Any) -> tf.Tensor:
         """Keras 2's name for `scale_loss`."""
@@ -255,6 +259,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             applied = replicas.update_together(
                 lambda summed, agreed: self._update(summed, variables, agreed),
                 self._true_gradients(grads, variables),
+                variables,
+                [self.dynamic_scale, keras_internals.raw_iterations(self.inner_optimizer)],
                 healthy,
             )
         if step is not None:

@@ -1,15 +1,17 @@
-"""Updating once for all replicas, from summed gradients.
+"""Updating from the gradients' sum over replicas.
 
 Keras's optimizers clip each replica's gradient before the sum, and can't accumulate under
-`MirroredStrategy`. Running the update in cross-replica context gives one device's result.
+`MirroredStrategy`. So the sum comes first, and then each replica runs the whole update, as one
+device would, on its own copy of the sum and of the variables. Nothing else crosses devices.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
-from mixedgrad._tf import keras_internals
+from mixedgrad._tf import distribution, keras_internals
 
 # Takes the summed gradients, and whether every replica found its loss and state finite.
 Update = Callable[[Sequence[Any], tf.Tensor], tf.Tensor]
@@ -24,11 +26,30 @@ def _wrap_merge_call(original: Callable[..., Any]) -> Callable[..., Any]:
     return maybe_merge_call
 
 
-_already_merged = keras_internals.patch_merge_call(_wrap_merge_call)
+_already_merged = distribution.patch_merge_call(_wrap_merge_call)
 
 
-def update_together(update: Update, gradients: Sequence[Any], healthy: tf.Tensor) -> tf.Tensor:
-    """Runs `update` once. It decides after the all-reduce, so no replica waits for another."""
+def _in_own_row(value: tf.Tensor, context: tf.distribute.ReplicaContext) -> tf.Tensor:
+    """A row for each replica, the others' zero. Their sum holds every replica's value."""
+    replicas, own = range(context.num_replicas_in_sync), context.replica_id_in_sync_group
+    return tf.stack([tf.where(tf.equal(own, i), value, tf.zeros_like(value)) for i in replicas])
+
+
+def _is_mirrored(variable: Any) -> bool:
+    is_wrapped = isinstance(variable, keras.Variable)
+    return distribution.has_local_copy(
+        keras_internals.stored_value(variable) if is_wrapped else variable
+    )
+
+
+def update_together(
+    update: Update,
+    gradients: Sequence[Any],
+    variables: Sequence[Any],
+    counters: Sequence[Any],
+    healthy: tf.Tensor,
+) -> tf.Tensor:
+    """Runs `update` once for each copy of the `variables` and of the optimizer's `counters`."""
     if not tf.distribute.has_strategy():
         return update(gradients, healthy)
     context = tf.distribute.get_replica_context()
@@ -37,14 +58,23 @@ def update_together(update: Update, gradients: Sequence[Any], healthy: tf.Tensor
             "Under a strategy, apply() must be called on each replica. Received: a call in "
             "cross-replica context. Call it from the function that you give to strategy.run."
         )
-    present = [index for index, gradient in enumerate(gradients) if gradient is not None]
+    present = {index: each for index, each in enumerate(gradients) if each is not None}
+    # float8's scales travel as gradients, and must suit the replica with the largest values.
+    scales = {i for i in present if getattr(variables[i], "overwrite_with_gradient", False)}
+    local = [_in_own_row(each, context) if i in scales else each for i, each in present.items()]
+    local.append(tf.cast(~healthy, tf.float32))
 
-    def merged(strategy: tf.distribute.Strategy, *per_replica: Any) -> tf.Tensor:
-        sums = strategy.extended.batch_reduce_to("SUM", [(each, each) for each in per_replica])
-        complaints, *totals = (strategy.experimental_local_results(each)[0] for each in sums)
-        by_index = dict(zip(present, totals, strict=True))
+    def from_sums(sums: Sequence[Any]) -> tf.Tensor:
+        totals = dict(zip(present, sums, strict=False))
+        totals.update({index: tf.reduce_max(totals[index], 0) for index in scales})
         with _already_merged:
-            return update([by_index.get(index) for index in range(len(gradients))], complaints == 0)
+            return update([totals.get(index) for index in range(len(gradients))], sums[-1] == 0)
 
-    local = [tf.cast(~healthy, tf.float32), *(gradients[index] for index in present)]
-    return context.merge_call(merged, args=tuple(local))
+    def once_for_all(strategy: tf.distribute.Strategy, *per_replica: Any) -> tf.Tensor:
+        sums = strategy.extended.batch_reduce_to("SUM", [(each, each) for each in per_replica])
+        return from_sums([strategy.experimental_local_results(each)[0] for each in sums])
+
+    if not all(map(_is_mirrored, (*variables, *counters))):  # As on a parameter server.
+        return context.merge_call(once_for_all, args=tuple(local))
+    sums = context.all_reduce("SUM", local)
+    return distribution.on_own_copies(context, lambda: from_sums(sums))
