@@ -3,6 +3,7 @@
 Each hook takes the original method, bound, and then the model and that method's arguments.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ import tensorflow as tf
 from mixedgrad import _tape_options
 from mixedgrad._dtypes import widen
 from mixedgrad._tf import keras_internals
-from mixedgrad._training import step
+from mixedgrad._training import compiled_replicas, step
 from mixedgrad._training.optimizer import LossScaleOptimizer
 
 Method = Callable[..., Any]
@@ -61,7 +62,13 @@ def bring_optimizer(model: keras.Model) -> None:
 
 
 def _compile(original: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-    result = original(*args, **kwargs)
+    by_replica = (
+        kwargs.get("jit_compile") is True
+        and not kwargs.get("run_eagerly")
+        and compiled_replicas.is_possible(model)
+    )
+    result = original(*args, **kwargs | ({"jit_compile": False} if by_replica else {}))
+    keras_internals.set_untracked(model, "_mixedgrad_compiles_replicas", by_replica)
     if not kwargs.get("auto_scale_loss", True) or hasattr(model, "_mixedgrad_unscaled"):
         model._mixedgrad_unscaled = not kwargs.get("auto_scale_loss", True)
     bring_optimizer(model)
@@ -78,6 +85,8 @@ def set_tape_options(model: keras.Model, options: _tape_options.TapeOptions) -> 
 
 def _make_function(original: Method, model: keras.Model, step_function: step.Step) -> step.Step:
     training = step_function == model.train_step
+    if training and getattr(model, "_mixedgrad_compiles_replicas", False) and not model.run_eagerly:
+        step_function = functools.partial(compiled_replicas.train_step, model)
     inner = step.on_our_tape(model, step_function) if training else step_function
 
     def run(data: Any) -> Any:

@@ -1,4 +1,5 @@
 import contextlib
+import inspect
 import json
 import os
 import pathlib
@@ -11,15 +12,20 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.distribute import tpu_values
+from tensorflow.python.eager import context
+from tensorflow.python.ops import nccl_ops
 
 import mixedgrad as mg
-from tests.support import assert_close, values
+from mixedgrad._training import journal
+from tests.support import assert_close, mlp, values
 from tests.training import worker
 from tests.training.models import (
     assert_same,
     attached,
     batches,
     classifier,
+    compiled,
     dataset,
     fit,
     poisoned,
@@ -102,6 +108,186 @@ def test_a_mirrored_skip_leaves_no_trace(strategy, policy):
 
     clean = batches(2)
     assert_same(train([clean[0], poisoned(clean[0], np.inf), clean[1]]), train(clean))
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
+def test_jit_compile_compiles_each_replicas_passes(strategy, policy):
+    def train(pairs, jit_compile):
+        with strategy.scope():
+            model = mg.attach(classifier(policy), kernels="emulated")
+            compiled(
+                model,
+                mg.LossScaleOptimizer(keras.optimizers.SGD(0.1, 0.9)),
+                jit_compile=jit_compile,
+            )
+        fit(model, pairs)
+        return model
+
+    clean = batches(2)
+    model = train([clean[0], poisoned(clean[0], np.inf), clean[1]], True)
+    assert_close(
+        state(model), state(train(clean, False)), *[1e-4 if policy == "float32" else 0.02] * 2
+    )
+    products = [
+        sum(node.op == "MatMul" for node in function.node_def)
+        for function in traced_step(model).graph.as_graph_def().library.function
+        if "_XlaMustCompile" in function.attr and function.attr["_XlaMustCompile"].b
+    ]
+    assert len(products) == 2
+    assert min(products) > 2  # More than the forward pass has.
+
+
+def test_a_compiled_replica_with_a_bad_loss_and_finite_gradients_is_skipped(strategy):
+    with strategy.scope():
+        w, optimizer = keras.Variable(1.0), mg.LossScaleOptimizer(keras.optimizers.SGD(0.25))
+        optimizer.build([w])
+
+    @tf.function(jit_compile=True, autograph=False)
+    def passes(offset):
+        with mg.GradientTape() as tape:
+            loss = optimizer.scale_loss(w + offset)
+        return tape.gradient(loss, [w])
+
+    step = tf.function(
+        lambda x: strategy.run(lambda: optimizer.apply(passes(x), [w])), autograph=False
+    )
+    for offset in (np.inf, 0.0):
+        step(tf.constant(offset))
+    assert values(w.value.values) == [0.5, 0.5]
+
+
+def test_a_model_that_synchronizes_its_replicas_trains_without_xla(strategy):
+    with strategy.scope():
+        norm = keras.layers.BatchNormalization(synchronized=True)
+        model = keras.Sequential([keras.Input((64,)), norm, keras.layers.Dense(10)])
+        compiled(mg.attach(model), jit_compile=True)
+    with pytest.warns(UserWarning, match="trains without XLA"):
+        fit(model, batches(2))
+    assert int(model.optimizer.iterations.numpy()) == 2
+
+
+def traced_step(model):
+    # Without the check for too many skips, which reads a variable on the host.
+    step = inspect.getclosurevars(model.train_function).nonlocals["train_function"]
+    return tf.function(lambda: step(iter(batches(1))), autograph=False).get_concrete_function()
+
+
+def deep_model(strategy, prepare):
+    with strategy.scope():
+        return prepare(compiled(mlp(64, *[8] * 9, 10, dtype="mixed_bfloat16")))
+
+
+def test_replicas_exchange_no_more_tensors_than_on_stock(strategy):
+    def sent(prepare):
+        model, data = deep_model(strategy, prepare), batches(1)
+        fit(model, data)
+        context.enable_run_metadata()
+        try:
+            fit(model, data)
+            graphs = context.export_run_metadata().function_graphs
+        finally:
+            context.disable_run_metadata()
+        parts = max(
+            (each.partition_graphs for each in graphs),
+            key=lambda parts: sum(len(p.node) for p in parts),
+        )
+        return sum(node.op in ("_Send", "_HostSend") for part in parts for node in part.node)
+
+    assert 0 < sent(mg.attach) <= sent(lambda model: model)
+
+
+def test_every_devices_nccl_all_reduce_is_used(monkeypatch):
+    def nccl(tensors):
+        """NCCL's ops, which only a GPU could run."""
+        return [
+            _on(
+                tensor.device,
+                lambda t=tensor: tf.raw_ops.NcclAllReduce(
+                    input=t, reduction="sum", num_devices=2, shared_name="sum"
+                ),
+            )
+            for tensor in tensors
+        ]
+
+    monkeypatch.setattr(nccl_ops, "all_sum", nccl)
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.NcclAllReduce())
+    with strategy.scope():
+        w, optimizer = (
+            keras.Variable([1.0]),
+            mg.LossScaleOptimizer(keras.optimizers.SGD(1.0), 1, dynamic=False),
+        )
+        optimizer.build([w])
+    step = lambda: strategy.run(lambda: optimizer.apply([tf.identity(w)], [w]))
+    graph = tf.function(step, autograph=False).get_concrete_function().graph
+    for copy in w.value.values:
+        (handle,) = (inner for outer, inner in graph.captures if outer is copy.handle)
+        (update,) = (op for op in handle.consumers() if op.type == "If")
+        assert [op.device[-5:] for op in nearest(update, "NcclAllReduce")] == [copy.device[-5:]]
+
+
+def _on(device, function):
+    with tf.device(device):
+        return function()
+
+
+def nearest(op, op_type):
+    if op.type == op_type:
+        return {op}
+    return set().union(*(nearest(tensor.op, op_type) for tensor in op.inputs))
+
+
+def test_float8_scales_are_the_largest_of_the_replicas(strategy):
+    def train(scope):
+        with scope:
+            keras.utils.set_random_seed(0)
+            model = mlp(64, 16, 10)
+            model.quantize("float8")
+            mg.attach(compiled(model, mg.LossScaleOptimizer(keras.optimizers.SGD(0.1))))
+        fit(model, batches(3))
+        return model.layers[0]
+
+    mirrored, single = train(strategy.scope()), train(contextlib.nullcontext())
+    for name in (
+        "inputs_amax_history",
+        "inputs_scale",
+        "outputs_grad_amax_history",
+        "kernel_scale",
+    ):
+        assert_close(getattr(mirrored, name).numpy(), getattr(single, name).numpy(), 0.01, 0)
+    assert mirrored.inputs_amax_history.numpy()[0] == 1
+
+
+def test_a_skip_on_a_tpu_restores_every_cores_variable(strategy):
+    copies = [_on(f"CPU:{index}", lambda: tf.Variable(1.0)) for index in range(2)]
+    variable = tpu_values.TPUMirroredVariable(strategy, copies, tf.VariableAggregation.NONE)
+
+    def step():
+        writes = journal.Journal(covers_updates=False)
+        writes.note([variable])
+        writes.add_verdict(tf.constant(False))
+        writes.undo_if_skipped([])
+
+    @tf.function(autograph=False)
+    def replicated():
+        tf.compat.v1.tpu.replicate(step, [[], []])
+
+    graph = replicated.get_concrete_function().graph
+    (write,) = (op for op in graph.get_operations() if op.type == "AssignVariableOp")
+    (handles,) = nearest(write.inputs[0].op, "TPUReplicatedInput")
+    outer = {inner.ref(): outer for outer, inner in graph.captures}
+    assert [id(outer[x.ref()]) for x in handles.inputs] == [id(copy.handle) for copy in copies]
+
+
+def test_variables_on_one_device_are_updated_once():
+    strategy = tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"], "CPU:0")
+    with strategy.scope():
+        w, optimizer = (
+            keras.Variable(1.0),
+            mg.LossScaleOptimizer(keras.optimizers.SGD(0.25), 1, dynamic=False),
+        )
+        optimizer.build([w])
+    strategy.run(lambda: optimizer.apply([tf.constant(1.0)], [w]))
+    assert values([w, optimizer.iterations]) == [0.5, 1]
 
 
 def start_workers(folder, *arguments):
