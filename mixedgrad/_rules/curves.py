@@ -23,7 +23,7 @@ from mixedgrad._rules.declared import declared, stored
 from mixedgrad._rules.op import Adjoint, Node, Op
 from mixedgrad._rules.scaled import Scaled, scaled_rule
 from mixedgrad._rules.table import rule
-from mixedgrad._tf import xla
+from mixedgrad._tf import graphs, xla
 
 _ROOT_PI = math.sqrt(math.pi)
 
@@ -132,10 +132,10 @@ class Finder:
 
 
 @functools.lru_cache(maxsize=64)
-def _table(curve: Curve, dtype: tf.DType, result: tf.DType) -> tf.Tensor:
+def _table(curve: Curve, dtype: tf.DType, result: tf.DType) -> np.ndarray:
     with tf.init_scope():
         every_value = np.arange(2**16, dtype=np.uint16).view(dtype.as_numpy_dtype)
-        return cast(curve.slope(tf.constant(every_value)), result)
+        return cast(curve.slope(tf.constant(every_value)), result).numpy()
 
 
 def _slope(op: Op, dtype: tf.DType, after: tf.Tensor) -> tf.Tensor:
@@ -143,10 +143,11 @@ def _slope(op: Op, dtype: tf.DType, after: tf.Tensor) -> tf.Tensor:
     if xla.is_available():
         # Without the barrier, XLA computes the slope in the forward kernel and stores it.
         value = cast(curve.slope(xla.stored(x)), dtype)
-    elif tf.compat.v1.executing_eagerly_outside_functions():
+    elif tf.compat.v1.executing_eagerly_outside_functions() and not graphs.will_be_vectorized():
         with tf.control_dependencies([after]):  # As in `Op.widened`.
             bits = tf.bitcast(x, tf.uint16)
-        value = tf.gather(_table(curve, x.dtype, dtype), tf.cast(bits, tf.int32))
+        key = curve, x.dtype, dtype
+        value = tf.gather(graphs.shared_constant(key, _table(*key)), tf.cast(bits, tf.int32))
     else:
         return cast(curve.slope(x), dtype)
     return declared(value, curve, [x], op.walker)

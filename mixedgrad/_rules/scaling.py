@@ -15,7 +15,7 @@ from mixedgrad._dtypes import widen
 from mixedgrad._rules.kernels import emulated
 from mixedgrad._rules.scaled import Scaled
 from mixedgrad._shapes import as_vector, dims_of, estimated_size, size_of
-from mixedgrad._tf import xla
+from mixedgrad._tf import graphs, xla
 
 # A quarter of float16's range: room for rounding, and for the difference of two such values.
 LIMIT = 2.0**14
@@ -61,7 +61,10 @@ def _factor(wanted: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
     """The largest power of two up to `wanted` that `_rounded` can multiply `tensor` by."""
     in_half = tensor.dtype == tf.float16 and not xla.is_available()
     low, high = (2.0**-24, 2.0**15) if in_half else (2.0**-126, 2.0**126)
-    bits = tf.bitcast(tf.minimum(tf.maximum(wanted, low), high), tf.uint32)
+    wanted = tf.minimum(tf.maximum(wanted, low), high)
+    if graphs.will_be_vectorized():  # `Bitcast` has no batching rule.
+        return 2.0 ** tf.floor(tf.math.log(wanted) / math.log(2))
+    bits = tf.bitcast(wanted, tf.uint32)
     return tf.bitcast(tf.bitwise.bitwise_and(bits, 0x7F800000), tf.float32)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -54,7 +54,7 @@ def under_xla() -> bool:
 
 def will_be_vectorized() -> bool:
     """Whether `tf.vectorized_map`, or a Jacobian of ours, is tracing a body to batch."""
-    return any(
+    return not tf.executing_eagerly() and any(
         getattr(graph, "name", None) == ROW_GRAPH or "loop_body" in graph.get_name_scope()
         for graph in enclosing_graphs(current_graph())
     )
@@ -66,6 +66,16 @@ def requested_devices() -> list[str]:
     if tf.executing_eagerly():
         return [outside]
     return [tf.constant(0).device or outside]
+
+
+def shared_constant(key: Hashable, value: Any) -> tf.Tensor:
+    """One copy for each graph and device. A branch's gradient can't capture an eager tensor."""
+    graph = current_graph()
+    constants = graph._mixedgrad_constants = getattr(graph, "_mixedgrad_constants", {})
+    place = key, *requested_devices()
+    if place not in constants:
+        constants[place] = tf.constant(value)
+    return constants[place]
 
 
 def enclosing_graphs(graph: tf.Graph) -> list[tf.Graph]:
