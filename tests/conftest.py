@@ -39,10 +39,13 @@ def _fresh_state():
 class Runner:
     mode: str
 
+    def compiled(self, function):
+        if self.mode == "eager":
+            return function
+        return tf.function(function, jit_compile=self.mode == "xla", autograph=False)
+
     def __call__(self, function, *args):
-        if self.mode != "eager":
-            function = tf.function(function, jit_compile=self.mode == "xla", autograph=False)
-        return function(*args)
+        return self.compiled(function)(*args)
 
 
 @pytest.fixture(params=["eager", "graph", "xla"])
