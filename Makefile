@@ -1,10 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Only the Jacobians are compared with JAX and PyTorch, which are large.
+BENCH_EXTRA ?= $(if $(filter jacobians penalties,$(or $(ARGS),jacobians)),bench,plot)
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: help demo test lint bench docs test-oldest test-finetune test-packages
+.PHONY: help demo test lint bench bench-pretrained docs test-cells test-oldest test-finetune test-packages
 
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*##' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -20,18 +22,24 @@ lint: $(VENV)/has-lint ## Run ruff on all code and mypy on the source
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/has-bench ## Measure accuracy, time and memory (ARGS=jacobians for one part)
+bench: $(VENV)/has-$(BENCH_EXTRA) ## Measure accuracy, time and memory (ARGS=accelerator for one part)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-pretrained: ## Measure the error of distilgpt2's gradient (downloads it)
+	$(MAKE) bench VENV=.venv-finetune BENCH_EXTRA=finetune ARGS=pretrained
 
 docs: $(VENV)/has-docs ## Build the site in site/
 	$(BIN)/mkdocs build --strict
 
+test-cells: ## Run every op and Keras layer in half precision, on the accelerator's path too
+	$(MAKE) test ARGS="-m cells"
+
 test-oldest: ## Run the core tests on TensorFlow 2.19 with Keras 3.10
 	$(MAKE) test VENV=.venv-oldest PINS="'tensorflow==2.19.*' 'keras==3.10.*'" ARGS="-m core"
 
-test-finetune: ## Run a few steps of the fine-tuning example (downloads ResNet-18)
+test-finetune: ## Run keras-hub backbones and the fine-tuning examples (downloads models)
 	$(MAKE) .venv-finetune/has-finetune VENV=.venv-finetune
-	$(MAKE) test VENV=.venv-finetune ARGS="-n 0 -m finetune"
+	$(MAKE) test VENV=.venv-finetune ARGS="-m finetune"
 
 test-packages: $(VENV)/has-test ## Install a wheel, an sdist and the git URL, and run the README
 	$(BIN)/python -m pytest -n 2 -m packaging

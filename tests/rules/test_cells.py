@@ -79,9 +79,17 @@ def misses(rows, dtype, run, tapes):
     return found
 
 
+@pytest.mark.cells
 @pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("dtype", HALF, ids=lambda dtype: dtype.name)
 def test_both_orders_match_float64_with_both_kernels(run, dtype, part):
     rows = [row for row in ROWS[part::PARTS] if row.xla or run.mode != "xla"]
     tapes = {k: functools.partial(mg.GradientTape, kernels=k) for k in ("float32", "emulated")}
     assert misses(rows, dtype, run, tapes) == {}
+
+
+@pytest.mark.parametrize(("dtype", "name"), [(tf.float16, "tile"), (tf.bfloat16, "bias_add")])
+def test_the_limits_catch_the_stock_tapes_narrow_sums(dtype, name):
+    rows = [row for row in ROWS if row.name in (name, "cumsum")]
+    found = misses(rows, dtype, lambda function, x: function(x), {"stock": STOCK_TAPE})
+    assert {name for name, _, order in found if order == 1} == {row.name for row in rows}
