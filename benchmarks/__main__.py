@@ -9,7 +9,7 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; the default is all")
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("out"), help="for plots")
     arguments = parser.parse_args()
-    if not set(arguments.parts) <= set(PARTS):
+    if not set(arguments.parts) <= {*PARTS, "pretrained"}:  # That one needs keras-hub.
         parser.error(f"parts must be among {PARTS}")
     arguments.out.mkdir(parents=True, exist_ok=True)
     for part in arguments.parts or PARTS:

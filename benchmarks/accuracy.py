@@ -5,7 +5,6 @@ import functools
 import pathlib
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import keras
 import numpy as np
@@ -13,6 +12,7 @@ import tensorflow as tf
 
 import mixedgrad as mg
 from benchmarks import floor, models
+from benchmarks.emulation import EmulatedStockTape
 from benchmarks.timing import print_table
 
 Forward = Callable[[tf.Tensor], tf.Tensor]
@@ -80,6 +80,7 @@ CASES = [
     Case("Convolution, 131,072 terms", models.smooth_cnn, 32, "float64"),
     Case("tanh MLP, batch 4,096", lambda: models.mlp(64, 128, 128, 10), 4096, "float64"),
 ]
+_PLOTTED = (("Transformer, 2 blocks", "bfloat16"), ("24 sigmoid layers", "float16"))
 
 
 class Problem:
@@ -87,6 +88,7 @@ class Problem:
 
     def __init__(self, case: Case, dtype: str) -> None:
         self.case, self.model = case, models.built(case.build, f"mixed_{dtype}")
+        self.needs_a_scale = dtype == "float16"
         self.x, self.y = models.batch_for(self.model, case.batch)
         if case.reference == "float64":
             self.reference = self.in_precision("float64")
@@ -133,6 +135,22 @@ class Problem:
         errors = [tf.norm(g - exact) / tf.norm(exact) for g, exact, zero in triples if not zero]
         return np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
 
+    def _errors_by_scale(self, tape: Any, scales: list[float], xla: bool) -> list[np.ndarray]:
+        compiled = tf.function(self.function(tape), jit_compile=xla, autograph=False)
+        function = compiled.get_concrete_function(tf.TensorSpec(()))
+        scales = scales if self.needs_a_scale else [1.0]
+        return [self.errors(function(tf.constant(scale))) for scale in scales]
+
+    def our_errors(self, kernels: str, *, xla: bool = False) -> np.ndarray:
+        """At the worse of no loss scale and a large one."""
+        tape = functools.partial(mg.GradientTape, kernels=kernels)
+        return np.max(self._errors_by_scale(tape, [1.0, 2.0**20], xla), 0)
+
+    def stock_errors(self, tape: type, *, xla: bool = False) -> np.ndarray:
+        """At the loss scale that suits it best."""
+        tried = self._errors_by_scale(tape, STOCK_SCALES, xla)
+        return min(tried, key=lambda errors: (errors.max(), np.median(errors)))
+
     def stray_share(self, gradients: list[tf.Tensor]) -> float:
         """The largest gradient that should be zero, as a share of the whole gradient's norm."""
         strays = [
@@ -142,6 +160,8 @@ class Problem:
 
 
 def _percent(error: float) -> str:
+    if error < 1e-5:
+        return "<0.001"
     return (
         f"{100 * error:.3g}" if error < 10 else ("NaN" if np.isinf(error) else f"{100 * error:.0f}")
     )
@@ -170,46 +190,20 @@ def main(out: pathlib.Path) -> None:
     for case in CASES:
         for dtype in case.dtypes:
             problem = Problem(case, dtype)
-            scales = [1.0, 2.0**20] if dtype == "float16" else [1.0]
-            compiled = [
-                tf.function(problem.function(tape), autograph=False)
-                for tape in (mg.GradientTape, tf.GradientTape, mg.GradientTape)
-            ]
-            ours = [compiled[0](tf.constant(scale)) for scale in scales]
-            with mock.patch("mixedgrad._tape._has_accelerator", return_value=True):
-                halves = [problem.errors(compiled[2](tf.constant(scale))).max() for scale in scales]
-            tried = [
-                problem.errors(compiled[1](tf.constant(s)))
-                for s in (STOCK_SCALES if dtype == "float16" else scales)
-            ]
-            stock = min(tried, key=lambda errors: (errors.max(), np.median(errors)))
-            single = problem.in_precision("float32")
-            floor_error = problem.errors(problem.reference, single).max()
-            errors = [
-                stock.max(),
-                max(problem.errors(g).max() for g in ours),
-                max(halves),
-                problem.errors(ours[0], single).max(),
-            ]
-            rows.append(
-                [
-                    case.name,
-                    dtype,
-                    case.reference,
-                    *map(_percent, errors),
-                    _percent(floor_error) if case.reference == "floor" else "",
-                    _percent(problem.stray_share(ours[0])) if any(problem.is_zero) else "",
-                ]
-            )
-            if (case.name, dtype) in (
-                ("Transformer, 2 blocks", "bfloat16"),
-                ("24 sigmoid layers", "float16"),
-            ):
-                by_layer[f"{case.name}, {dtype}"] = problem.errors(ours[0]), stock
-    header = ["Model", "dtype", "Against", "Stock", "mixedgrad", "With half kernels"]
-    print_table(
-        "The worst weight's error, in percent",
-        [*header, "mixedgrad against float32", "Floor against float32", "Zero gradients"],
-        rows,
-    )
+            errors = {
+                "Stock, XLA": problem.stock_errors(tf.GradientTape, xla=True),
+                "mixedgrad, XLA": problem.our_errors("emulated", xla=True),
+                "Stock, GPU kernels": problem.stock_errors(EmulatedStockTape),
+                "mixedgrad, GPU kernels": problem.our_errors("emulated"),
+                "Stock, CPU": problem.stock_errors(tf.GradientTape),
+                "mixedgrad, CPU": problem.our_errors("float32"),
+            }
+            forward = problem.errors(problem.reference, problem.in_precision("float32")).max()
+            rows.append([case.name, dtype, case.reference])
+            rows[-1] += [_percent(each.max()) for each in errors.values()]
+            rows[-1].append(_percent(forward) if case.reference == "floor" else "")
+            if (case.name, dtype) in _PLOTTED:
+                by_layer[f"{case.name}, {dtype}"] = errors["mixedgrad, XLA"], errors["Stock, XLA"]
+    header = ["Model", "dtype", "Against", *errors, "Floor against float32"]
+    print_table("The worst weight's error, in percent", header, rows)
     _plot(by_layer, out / "error_by_layer.png")

@@ -50,9 +50,12 @@ def per_example(model: keras.Model, size: int) -> peers.Calls:
         return tf.nn.sparse_softmax_cross_entropy_with_logits(y, model(x))
 
     def stock(x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
-        with tf.GradientTape() as tape:
-            each = losses(x, y)
-        return tape.jacobian(each, weights)
+        def one(example: tuple[tf.Tensor, tf.Tensor]) -> list[tf.Tensor]:
+            with tf.GradientTape() as tape:
+                loss = losses(example[0][None], example[1][None])
+            return tape.gradient(loss, weights)
+
+        return tf.vectorized_map(one, (x, y))
 
     ours = _compiled(lambda x, y: mg.per_example_gradients(losses, weights, x, y), x, y)
     return {"ours": ours, "stock": _compiled(stock, x, y)} | peers.calls(model.get_weights(), x, y)

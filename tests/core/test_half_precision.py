@@ -1,3 +1,5 @@
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -5,6 +7,7 @@ import tensorflow as tf
 
 import mixedgrad as mg
 from benchmarks import accuracy
+from benchmarks.emulation import EmulatedStockTape
 from tests.support import HALF, STOCK_TAPE, array, assert_close, gradient, mlp, normal
 
 both_dtypes = pytest.mark.parametrize("dtype", HALF, ids=lambda dtype: dtype.name)
@@ -198,6 +201,7 @@ def test_tiny_cotangents_survive_a_recurrent_loop_at_second_order(run):
 
 
 LIMITS = {("floor", "float16"): 0.005, ("float64", "float16"): 0.01}
+problem_for = functools.lru_cache(2)(accuracy.Problem)
 
 
 @pytest.mark.slow
@@ -225,3 +229,18 @@ def test_a_tiny_cotangent_crosses_a_called_function_unrounded(run):
         return tf.cast(double(tf.cast(x, "float16")), "float32") * 1e-12
 
     assert_close(run(lambda x: gradient(function, x), tf.ones(1)), [2e-12], atol=0)
+
+
+@pytest.mark.cells
+@pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [pytest.param(c, d, id=f"{c.name}-{d}") for c in accuracy.CASES for d in c.dtypes],
+)
+def test_weight_gradients_of_whole_models_on_a_gpus_kernels(case, dtype, xla):
+    problem = problem_for(case, dtype)
+    ours = problem.our_errors("emulated", xla=xla).max()
+    assert ours < (0.005 if dtype == "float16" else 0.03)
+    assert ours < 2 * problem.stock_errors(STOCK_TAPE if xla else EmulatedStockTape, xla=xla).max()
+    if "sigmoid" in case.name:
+        assert ours < 0.0024
