@@ -141,15 +141,13 @@ def _softmax(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
     values, shares = cotangent.values, op.outputs[0]
     if not has_room(op, cotangent) or shares.shape.rank is None:
         return None
-    if xla.is_available():
+    if xla.is_available() or shares.dtype != values.dtype:
         wide = widen(values)
         mean = tf.reduce_sum(widen(shares) * wide, -1, True)
         if shares.dtype in HALF:  # Their total is off by a rounding.
             shares = widen(shares)
             mean /= tf.reduce_sum(shares, -1, True)
         return _each(cotangent, tf.cast(shares * (wide - mean), values.dtype))
-    if shares.dtype != values.dtype:
-        return None
     # The second turn removes what the first left: the mean's rounding, and that of the shares'
     # total. Where one share is nearly 1, that is most of its adjoint.
     first = shares * (values - scaling.row_sums(shares * values, cotangent.kernels))

@@ -33,9 +33,11 @@ def peak(tensor: tf.Tensor, first_axes: Sequence[int] | None = None) -> tf.Tenso
     if tf.is_symbolic_tensor(tensor) and tensor.op.type in _NEVER_NEGATIVE:
         largest = tf.reduce_max(values)
     elif xla.is_available():
-        largest = tf.reduce_max(_finite(tf.abs(widen(values))), first_axes)
-        if first_axes is not None:
-            largest = tf.reduce_max(xla.stored(largest))
+        # Sizes sort as their bits do, and one more in the exponent makes inf and NaN negative.
+        # With `_finite`, XLA would not share the kernel.
+        bits = tf.reduce_max(tf.bitcast(tf.abs(widen(values)), tf.int32) + 2**23, first_axes)
+        bits = bits if first_axes is None else tf.reduce_max(xla.stored(bits))
+        largest = tf.bitcast(tf.maximum(bits, 2**23) - 2**23, tf.float32)
     elif values.dtype == tf.float32 and values.shape.rank:
         largest = tf.reduce_max(_finite(_magnitude(values, -1)))
     else:
