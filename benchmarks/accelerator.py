@@ -1,7 +1,9 @@
 """The modelled cost of a forward and backward pass on an H100, as ratios to the stock tape."""
 
+import contextlib
 import dataclasses
 import functools
+import io
 import json
 import pathlib
 import re
@@ -141,6 +143,16 @@ def _compiled_rows(out: pathlib.Path) -> list[list[str]]:
     return rows
 
 
+def _float8_products(out: pathlib.Path) -> str:
+    """XLA runs a product in FP8 only if it finds the casts around it as Keras wrote them."""
+    model = models.built(lambda: models.mlp(1024, 2048, 2048, 16), "mixed_float16")
+    with contextlib.redirect_stdout(io.StringIO()):
+        model.quantize("float8")
+    (program,) = compiled_for_h100({out / "float8.mlir": stablehlo(model, 8192, OUR_TAPE)})
+    operands = [each["operands"][0] for each in program.kernels if "cublas" in each["name"]]
+    return f"{sum(each.startswith('f8') for each in operands)} of {len(operands)}"
+
+
 def _uncompiled_rows() -> list[list[str]]:
     unscaled = functools.partial(OUR_TAPE, rescale=False)
     columns = (("bfloat16", OUR_TAPE), ("float16", OUR_TAPE), ("float16", unscaled))
@@ -165,6 +177,7 @@ def main(out: pathlib.Path) -> None:
         ["Model", "dtype", "Roofline time", "Scratch memory", "Stock's time", "Stock's scratch"],
         _compiled_rows(folder),
     )
+    print(f"\nIn a float8 MLP under mixed_float16, {_float8_products(folder)} products are FP8.")
     print(f"Each program's kernels are listed in {folder}")
     print_table(
         "Without XLA, the bytes that the graph's ops read and write, as a ratio to the stock tape",

@@ -78,6 +78,7 @@ CORE = (
     *("test_half_precision.py::test_long_sums", "test_composites.py", "test_host_call.py"),
     *("test_jacobians.py::test_every_way", "test_jacobians.py::TestEagerCache"),
     *("test_attach.py::test_float32_fit", "test_attach.py::test_install", "test_two_optimizers"),
+    *("TestSwitch", "TestAroundIt", "test_jit_compile_compiles_each", "test_a_skip_on_a_tpu"),
     *("test_fit_gives_up", "test_closed_forms", "test_files_from_the_first_release"),
 )
 

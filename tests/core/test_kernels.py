@@ -88,7 +88,7 @@ class TestSwitch:
         "make", [mg.GradientTape, mg.install, lambda **k: mg.attach(mlp(1, 1), **k)]
     )
     def test_wrong_options_are_refused(self, make):
-        with pytest.raises(ValueError, match="must be one of .* kernels='gpu'"):
+        with pytest.raises(ValueError, match=r"must be one of .* kernels='gpu'"):
             make(kernels="gpu")
         with pytest.raises(TypeError, match="kernel"):
             make(kernel="half")
@@ -183,10 +183,23 @@ class TestWhatRuns:
         assert ours == stock
         assert ours["CudnnRNNBackpropV3", tf.as_dtype(recurrent.compute_dtype)] == 1
 
+    def test_float8s_cotangents_reach_the_products_unscaled(self):
+        model = mlp(16, 16, dtype="mixed_float16")
+        model.quantize("float8")
+        step = lambda x: gradient(lambda x: model(x, training=True), x, tape=HALF_KERNELS)
+        compiled = tf.function(step, jit_compile=True, autograph=False)
+        graph = compiled.get_concrete_function(normal(4, 16)).graph
+        (product,) = (op for op in graph.get_operations() if op.type == "XlaDotV2")
+        dequantized = product.inputs[0].op
+        assert dequantized.type == "Mul"
+        assert dequantized.inputs[0].op.inputs[0].dtype.name == "float8_e5m2"
+
     def test_ops_with_several_results_still_return_a_list(self, run):
-        joined = lambda x: (
-            tf.stack(tf.unstack(x)[1:] + [x[0]]) + tf.concat(tf.split(x, 2) + [x], 0)[:2]
-        )
+        def joined(x):
+            rows, parts = tf.unstack(x), tf.split(x, 2)
+            assert type(rows) is type(parts) is list
+            return tf.stack(rows[1:] + rows[:1]) + tf.concat(parts + parts, 0)[:2]
+
         assert_close(run(lambda x: gradient(joined, x), tf.ones(2)), [2, 2])
 
 

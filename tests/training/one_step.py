@@ -18,7 +18,7 @@ def weighted_mean(_, y):
 
 
 def gradients_of_one_step(model, x, *, jit_compile=True):
-    """Under XLA, or else eagerly. Stock's and ours, by the id of each weight, read from the momentum that the step leaves."""
+    """Under XLA, or else eagerly. Stock's and ours by each weight's id, from the momentum."""
     start, found = values(model.variables), []
     y = keras.tree.map_structure(lambda _: np.zeros(len(keras.tree.flatten(x)[0])), model.output)
     for prepare in (lambda model: model, lambda model: mg.attach(model, kernels="emulated")):

@@ -34,7 +34,8 @@ FAMILIES = {
     "ViT": IMAGE
     | {"patch_size": 8, "num_layers": 1, "num_heads": 2, "hidden_dim": 16, "mlp_dim": 32},
 }
-# Each family takes one policy, to keep this short. keras-hub's T5 gives NaN in float16.
+# Each family takes one policy, to keep this short. keras-hub's T5 gives NaN in float16, and in
+# DenseNet XLA settles max pooling's float16 ties differently in the two programs.
 IN_BFLOAT16 = {"Bert", "DenseNet", "Gemma", "Llama", "T5"}
 
 
