@@ -46,6 +46,7 @@ for name, strength in (("without penalty", None), ("with penalty", 0.01)):
     print(f"{name:18}{accuracy:17.1%}{norm:16.2f}")
 
 print("\nThe gradient of a bfloat16 bias that is added to 1,000 rows is 1000.")
+print("Without XLA, on this machine's default device:")
 bias = tf.Variable(tf.zeros(4, "bfloat16"))
 for name, tape in (("stock tape", tf.GradientTape()), ("mixedgrad", mg.GradientTape())):
     with tape:

@@ -117,3 +117,60 @@ def test_a_pretrained_model_is_fine_tuned_on_a_folder_of_images(example, tmp_pat
     (folder / "cut.png").write_bytes(b"")
     with pytest.raises(SystemExit, match=r"cut\.png can't be read"):
         example("finetune", "--data", "data")
+
+
+@pytest.mark.finetune
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("policy", "encoding"), [("mixed_float16", "utf-16"), ("mixed_bfloat16", "cp1252")]
+)
+def test_a_language_model_is_fine_tuned_on_a_text_file(example, tmp_path, policy, encoding):
+    text = (EXAMPLES / "as_you_like_it.txt").read_text()[:3000].replace("'", "\u2019")
+    (tmp_path / "play.txt").write_text(text, encoding, newline="\r\n")
+    small = "--steps", 8, "--length", 16, "--batch-size", 2
+    printed = example("lora", "--text", "play.txt", "--policy", policy, *small)
+    before, after = numbers(r"([\d.]+) before, ([\d.]+) after", printed)
+    assert after < before < 1000
+    assert "8/8" in printed
+    assert numbers(r"skipped_steps: (\S+)", printed)[-1] == 0
+    assert (tmp_path / f"out/lora/{policy}.lora.h5").exists()
+
+
+@pytest.mark.finetune
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "Received: 0"),
+        (b"Too short.", "needs over 650 tokens"),
+        (bytes(range(256)) * 9, "can't be read as text"),
+    ],
+    ids=["empty", "short", "binary"],
+)
+def test_a_text_that_wont_do_is_refused(example, tmp_path, content, message):
+    (tmp_path / "text").write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        example("lora", "--text", "text")
+
+
+ENGLISH = "She said that it wasn\u2019t the café they had known, and that they should go home.\n"
+FRENCH = "Il était déjà très tard quand le garçon arriva à la fenêtre de la maison fermée.\n"
+RUSSIAN = "Было уже очень поздно, когда мальчик подошёл к окну старого дома на краю города.\n"
+JAPANESE = "少年が町のはずれの古い家の窓に着いたときには、もうとても遅い時間になっていました。\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "encoding"),
+    [
+        *((ENGLISH, each) for each in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")),
+        *((ENGLISH, "utf-32"), (ENGLISH, "cp1252"), (FRENCH, "latin-1"), (RUSSIAN, "cp1251")),
+        *((RUSSIAN, "koi8-r"), (JAPANESE, "shift_jis"), (JAPANESE, "euc_jp")),
+        ((EXAMPLES / "as_you_like_it.txt").read_text() * 5 + ENGLISH, "cp1252"),
+    ],
+    ids=lambda value: value[:9],
+)
+def test_text_is_read_in_any_usual_encoding(tmp_path, line, encoding):
+    (tmp_path / "text").write_text(line * 30, encoding, newline="\r\n")
+    assert (
+        runpy.run_path(str(EXAMPLES / "text_files.py"))["read_text"](tmp_path / "text") == line * 30
+    )

@@ -1,0 +1,110 @@
+"""Fine-tunes a pretrained language model from Hugging Face on a text file, with LoRA.
+
+The last tenth of the text is held out, and its perplexity is printed before and after.
+"""
+
+import argparse
+import math
+import pathlib
+import sys
+
+import huggingface_hub
+import keras
+import keras_hub
+import numpy as np
+import tensorflow as tf
+import tokenizers
+from text_files import read_text
+
+import mixedgrad as mg
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1. Received: {text}")
+    return int(text)
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument(
+    "--text",
+    type=pathlib.Path,
+    default=pathlib.Path(__file__).with_name("as_you_like_it.txt"),
+    help="a plain text file (default: two acts of Shakespeare's As You Like It)",
+)
+parser.add_argument("--encoding", help="the file's encoding (default: detected)")
+parser.add_argument(
+    "--policy", default="mixed_float16", choices=["mixed_float16", "mixed_bfloat16", "float32"]
+)
+parser.add_argument(
+    "--kernels",
+    default="half" if tf.config.list_physical_devices("GPU") else "emulated",
+    choices=["half", "emulated", "float32"],
+    help="those of the backward pass (default: a GPU's half kernels, emulated if there is none)",
+)
+parser.add_argument("--model", default="distilbert/distilgpt2", help="its name on Hugging Face")
+parser.add_argument("--steps", type=positive, default=50)
+parser.add_argument("--batch-size", type=positive, default=4)
+parser.add_argument("--length", type=positive, default=64, help="the tokens in each example")
+parser.add_argument("--rank", type=positive, default=8)
+parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("out/lora"))
+args = parser.parse_args()
+
+HELD_OUT_BATCHES = 8  # At most, so that a large file takes no longer.
+
+try:
+    text = read_text(args.text, args.encoding)
+except (OSError, LookupError, ValueError) as error:
+    sys.exit(f"{args.text} can't be read as text: {error}. Give a plain text file, or --encoding.")
+
+vocabulary = huggingface_hub.hf_hub_download(args.model, "tokenizer.json")
+tokens = np.array(tokenizers.Tokenizer.from_file(vocabulary).encode(text).ids, "int32")
+if len(tokens) <= 10 * args.length + 10:
+    sys.exit(
+        f"The text needs over {10 * args.length + 10} tokens, so that a tenth can be held out. "
+        f"Received: {len(tokens)} in {args.text}. Give a longer text, or a smaller --length."
+    )
+
+
+def examples(tokens: np.ndarray, starts: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    windows = tokens[starts[:, None] + np.arange(args.length + 1)]
+    inputs = windows[:, :-1]
+    return {"token_ids": inputs, "padding_mask": np.ones_like(inputs)}, windows[:, 1:]
+
+
+training, held_out = np.split(tokens, [len(tokens) * 9 // 10])
+starts = np.random.default_rng(0).integers(
+    len(training) - args.length, size=args.steps * args.batch_size
+)
+x, y = examples(training, starts)
+starts = np.arange(0, len(held_out) - args.length, args.length)
+x_test, y_test = examples(held_out, starts[: HELD_OUT_BATCHES * args.batch_size])
+print(f"{len(tokens):,} tokens; {y.size:,} to train on, and {y_test.size:,} held out")
+
+keras.utils.set_random_seed(0)
+keras.config.set_dtype_policy(args.policy)
+model = keras_hub.models.CausalLM.from_preset(f"hf://{args.model}", preprocessor=None)
+longest = getattr(model.backbone, "max_sequence_length", math.inf)
+if args.length > longest:
+    sys.exit(f"--length must be at most {longest} for {args.model}. Received: {args.length}.")
+model.backbone.enable_lora(args.rank)
+model.compile(
+    keras.optimizers.AdamW(keras.optimizers.schedules.CosineDecay(2e-3, args.steps)),
+    keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+    jit_compile=True,
+)
+mg.attach(model, kernels=args.kernels)
+
+
+def perplexity() -> float:
+    logs = model.evaluate(x_test, y_test, args.batch_size, verbose=0, return_dict=True)
+    return math.exp(logs["loss"])
+
+
+before = perplexity()
+model.fit(x, y, args.batch_size, shuffle=False)
+args.out.mkdir(parents=True, exist_ok=True)
+adapter = args.out / f"{args.policy}.lora.h5"
+model.backbone.save_lora_weights(adapter)
+print(f"Held-out perplexity, {args.policy}: {before:.2f} before, {perplexity():.2f} after")
+print(f"The LoRA weights are in {adapter}. Load them with model.backbone.load_lora_weights.")
