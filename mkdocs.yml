@@ -21,6 +21,7 @@ markdown_extensions:
 nav:
   - Tour: index.md
   - precision.md
+  - accelerators.md
   - training.md
   - jacobians.md
   - penalties.md
