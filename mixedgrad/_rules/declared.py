@@ -7,9 +7,9 @@ keeps every graph that uses it alive for good.
 """
 
 import dataclasses
-import threading
 import uuid
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import tensorflow as tf
@@ -21,7 +21,7 @@ from mixedgrad._tf import graphs, runtime, xla
 
 
 class Primitive(Protocol):
-    """A function of tensors. It is hashable, and holds no tensor."""
+    """A function of tensors. It holds no tensor."""
 
     def pull_back(self, op: Op, cotangent: Any) -> list[Adjoint]: ...
 
@@ -33,9 +33,7 @@ class Announcement:
     primitive: Primitive
 
 
-_names: dict[Primitive, str] = {}
 _primitives: dict[str, Primitive] = {}
-_lock = threading.Lock()
 
 
 def declared(
@@ -46,28 +44,31 @@ def declared(
         if walker.is_recorded():
             runtime.announce("Declared", [value], list(inputs), Announcement(primitive))
         return value
-    with graphs.current_graph().gradient_override_map({"IdentityN": _name_of(primitive, walker)}):
-        return tf.identity_n([value, *inputs])[0]
+    # Unique, because a SavedModel carries the name to other processes.
+    name, graph = f"Mixedgrad-{uuid.uuid4().hex}", graphs.current_graph()
+    with graph.gradient_override_map({"IdentityN": name}):
+        result = tf.identity_n([value, *inputs])[0]
+    _primitives[name] = primitive
+    tf.RegisterGradient(name)(
+        _stock_rule(primitive, walker.plain(), weakref.ref(graph), result.op.name)
+    )
+    return result
 
 
-def _name_of(primitive: Primitive, walker: Walker) -> str:
-    """The name of its rule in TensorFlow's registry, where the stock tape will look."""
-    plain = walker.plain()
-
-    def stock_rule(op: tf.Operation, cotangent: tf.Tensor, *_: Any) -> list[Adjoint]:
+def _stock_rule(
+    primitive: Primitive, walker: Walker, graph: Callable[[], Any], op_name: str
+) -> Callable[..., list[Adjoint]]:
+    @tf.autograph.experimental.do_not_convert
+    def pull_back(given: tf.Operation | None, cotangent: tf.Tensor, *_: Any) -> list[Adjoint]:
+        # `tf.saved_model.save` traces each rule without saying for which op.
+        op = graph().get_operation_by_name(op_name) if given is None else given
         inputs = list(op.inputs)[1:]
         node = Node("Declared", (), (), inputs, op.outputs[:1], attrs=(primitive,))
-        view = Op(node, [True] * len(inputs), plain)
+        view = Op(node, [True] * len(inputs), walker)
         adjoints = primitive.pull_back(view, widen(tf.convert_to_tensor(cotangent)))
         return [None, *(cast(each, x.dtype) for each, x in zip(adjoints, inputs, strict=True))]
 
-    with _lock:
-        if primitive not in _names:
-            # Unique, because a SavedModel carries the name to other processes.
-            name = _names[primitive] = f"Mixedgrad-{uuid.uuid4().hex}"
-            _primitives[name] = primitive
-            tf.RegisterGradient(name)(stock_rule)
-        return _names[primitive]
+    return pull_back
 
 
 def node_in_graph(node: Node, name: str) -> Node | None:

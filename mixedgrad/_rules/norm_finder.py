@@ -134,7 +134,7 @@ class Finder:
             return operands[0] and _averaged(operands[0], node)
         if node.type not in _ARITHMETIC or not any(operands):
             return None
-        formula = _combined(node, operands)
+        formula = _combined(node, operands, self._live)
         if formula is None or node.type != "Rsqrt":
             return formula
         if formula.inverse is not None or formula.parameters or np.ndim(formula.sample):
@@ -165,7 +165,9 @@ def _averaged(formula: _Formula, node: Node) -> _Formula | None:
     return _reshaped(averaged, node.outputs[0])
 
 
-def _combined(node: Node, operands: Sequence[_Formula | None]) -> _Formula | None:
+def _combined(
+    node: Node, operands: Sequence[_Formula | None], live: Container[int]
+) -> _Formula | None:
     # A scale may be a copy of a half tensor too, but is the smaller one.
     present = [each for each in operands if each is not None]
     x = max((each.x for each in present), key=lambda x: estimated_size(x.tensor.shape))
@@ -176,7 +178,7 @@ def _combined(node: Node, operands: Sequence[_Formula | None]) -> _Formula | Non
         number = tf.get_static_value(tensor) if static_dims(tensor) == () else None
         if operand is not None and operand.x is x:
             samples.append(operand.sample)
-        elif number is not None:
+        elif number is not None and key not in live:
             samples.append(float(number))
         elif broadcast_axes(static_dims(tensor), static_dims(x.tensor)):
             sample = np.random.default_rng(key).uniform(1, 2)

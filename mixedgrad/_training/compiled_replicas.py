@@ -26,7 +26,8 @@ def is_possible(model: keras.Model) -> bool:
 
 
 def train_step(model: keras.Model, data: Any) -> Any:
-    optimizer, variables = model.optimizer, []
+    optimizer = model.optimizer
+    variables: list[Any] = []
 
     def passes(data: Any) -> tuple[Any, list[Any]]:
         gradients: list[Any] = []

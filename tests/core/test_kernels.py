@@ -392,3 +392,39 @@ class TestAroundIt:
         assert_close(
             run(lambda x: program(x, EMULATED), self.X), program(self.X, STOCK_TAPE), 0.01, 0.01
         )
+
+    def test_a_watched_constant_of_a_norm_gets_its_adjoint(self, run):
+        def program(x, tape):
+            wide = lambda x: tf.cast(tf.cast(x, "float16"), "float32")
+
+            def norm(x, epsilon, gain):
+                x = wide(x)
+                return x * tf.math.rsqrt(tf.reduce_mean(x * x, -1, True) + epsilon) * gain
+
+            return gradient(norm, x, tf.constant(0.1), tf.constant(1.0), tape=tape)
+
+        assert_close(
+            run(lambda x: program(x, EMULATED), self.X), program(self.X, STOCK_TAPE), 0.01, 0.01
+        )
+
+    @pytest.mark.parametrize("jit", [False, True])
+    def test_a_gradient_is_saved_as_a_saved_model(self, tmp_path, jit):
+        w = normal(4, 4, dtype=tf.float16)
+        network = lambda x: tf.nn.gelu(tf.cast(x, "float16") @ w) @ w
+        module = tf.Module()
+        module.slope = tf.function(
+            lambda x: gradient(network, x, tape=EMULATED),
+            [tf.TensorSpec([8, 3, 4])],
+            jit_compile=jit,
+            autograph=False,
+        )
+        tf.saved_model.save(module, tmp_path)
+        loaded = tf.saved_model.load(tmp_path)
+        assert (
+            relative_error(loaded.slope(self.X), gradient(network, self.X, tape=STOCK_TAPE)) < 0.005
+        )
+        second = [
+            gradient(lambda x, f=f: f(x) ** 2, self.X, tape=STOCK_TAPE)
+            for f in (loaded.slope, module.slope)
+        ]
+        assert relative_error(*second) < 0.005
