@@ -13,8 +13,12 @@ SUPPORTED = "TensorFlow 2.19 to 2.22 with Keras 3.10 to 3.16"
 _NEWEST_TESTED = (2, 22)
 
 
+def version() -> tuple[int, ...]:
+    return tuple(int(part) for part in tf.__version__.split(".")[:2])
+
+
 def is_untested_version() -> bool:
-    return tuple(int(part) for part in tf.__version__.split(".")[:2]) > _NEWEST_TESTED
+    return version() > _NEWEST_TESTED
 
 
 def unsupported(problem: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from mixedgrad._tf import graphs
-from mixedgrad._tf.private import private
+from mixedgrad._tf.private import private, version
 
 _ops = private(
     "tensorflow.compiler.tf2xla.ops.gen_xla_ops",
@@ -14,6 +14,9 @@ _ops = private(
     "xla_optimization_barrier",
 )
 _data = private("tensorflow.compiler.xla.xla_data_pb2", "DotDimensionNumbers")
+
+# In 2.19 a barrier fails to compile if its size depends on the data, as after `tf.boolean_mask`.
+_BARRIER_TAKES_ANY_SIZE = version() >= (2, 22)
 
 Axes = tuple[Sequence[int], Sequence[int]]  # Of the left operand, and of the right one.
 
@@ -28,7 +31,8 @@ def stored(tensor: tf.Tensor) -> tf.Tensor:
 
     It can neither skip their rounding nor merge what is computed from them with earlier work.
     """
-    return _ops.xla_optimization_barrier([tensor])[0] if is_available() else tensor
+    allowed = is_available() and (_BARRIER_TAKES_ANY_SIZE or tensor.shape.is_fully_defined())
+    return _ops.xla_optimization_barrier([tensor])[0] if allowed else tensor
 
 
 def float32_product(left: tf.Tensor, right: tf.Tensor, summed: Axes, batch: Axes) -> tf.Tensor:

@@ -112,7 +112,7 @@ class TestSwitch:
                 }
 
         def logs(model):
-            return set(model.train_on_batch(np.ones(1), return_dict=True).values())
+            return set(map(float, model.train_on_batch(np.ones(1), return_dict=True).values()))
 
         model = Probe()
         model.compile()
@@ -325,6 +325,13 @@ class TestAroundIt:
         )
         self.check(by_weight, tape=functools.partial(EMULATED, rescale=rescale))
 
+    def test_a_size_that_depends_on_the_data(self):
+        def program(model, f, tape):
+            chosen = lambda x: tf.reduce_sum(f(tf.boolean_mask(x, x[:, 0, 0] > -0.6)))
+            return lambda x: tf.convert_to_tensor(gradient(chosen, x, tape=tape))
+
+        self.check(program)
+
     def test_a_loop_and_a_branch(self):
         def program(model, f, tape):
             step = lambda i, x: (
@@ -343,6 +350,9 @@ class TestAroundIt:
     )
     @pytest.mark.parametrize("jit", [False, True])
     def test_a_traced_gradient_is_differentiated_later(self, outer, size, jit):
+        if jit and keras.version().startswith("3.10."):
+            pytest.skip("This Keras stops the mean's gradient in a norm, so stock is off.")
+
         def second_order(policy, inner, outer):
             _, f = block(policy)
             first = tf.function(
