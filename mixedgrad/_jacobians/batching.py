@@ -130,6 +130,8 @@ _RULES: dict[str, _BatchingRule] = {
 def _borrowed_rule(op: tf.Operation, values: Sequence[Value], count: Any) -> list[Value]:
     if not graphs.has_batching_rule(op.type):
         raise NotVectorizableError(f"TensorFlow has no batching rule for {op.type}")
+    if op.type == "Conv2DBackpropFilter" and op.get_attr("padding") == b"EXPLICIT":
+        raise NotVectorizableError(f"TensorFlow's batching rule for {op.type} drops its padding")
     inputs = [(v.along(0), True) if isinstance(v, Rows) else (v, False) for v in values]
     try:
         outputs = graphs.batch_op(op, inputs, count)
