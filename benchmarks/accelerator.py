@@ -139,7 +139,7 @@ def _compiled_rows(out: pathlib.Path) -> list[list[str]]:
             )
             ratios = ours.seconds / stock.seconds, ours.scratch / stock.scratch
             sizes = f"{1e3 * stock.seconds:.2f} ms", f"{stock.scratch / 2**20:,.0f} MiB"
-            rows.append([name, dtype, *(f"{ratio:.2f}" for ratio in ratios), *sizes])
+            rows.append([name, dtype, *(f"{ratio:.3f}" for ratio in ratios), *sizes])
     return rows
 
 

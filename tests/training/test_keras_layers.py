@@ -19,7 +19,7 @@ class Branch(keras.Layer):
             "float32" if policy in FLOAT32_ONLY.get(use.name, ()) else policy
         )
         self.listed, self.layer = use.listed, use.build()
-        self.inner = [
+        self.inner = [  # So that Keras tracks a layer that a function holds.
             c.cell_contents
             for c in getattr(self.layer, "__closure__", None) or ()
             if isinstance(c.cell_contents, keras.Layer)
@@ -33,10 +33,9 @@ class Branch(keras.Layer):
     def call(self, x, training=False):
         inputs = [keras.ops.cast(each, x.dtype) for each in self.given]
         result = self.layer(inputs) if self.listed else self.layer(*inputs)
-        # Some layers end the path on purpose, and then both tapes must agree on that.
-        return keras.ops.reshape(keras.ops.cast(result, "float32"), (4, -1)) + keras.ops.cast(
-            keras.ops.mean(inputs[0]), "float32"
-        )
+        # Some layers end the path on purpose. This leaves them a gradient to compare.
+        bypass = keras.ops.cast(keras.ops.mean(inputs[0]), "float32")
+        return keras.ops.reshape(keras.ops.cast(result, "float32"), (4, -1)) + bypass
 
 
 def errors(uses, policy, jit_compile):
