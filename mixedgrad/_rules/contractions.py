@@ -22,14 +22,7 @@ def _in_float32(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
         adjoints = stock(op, cotangent)
         return list(adjoints) if isinstance(adjoints, list | tuple) else [adjoints]
     # TensorFlow's rules for convolutions compute both adjoints, wanted or not.
-    reading = forms.read_convolution(op)
-    adjoints = [None] * len(op.inputs)
-    for slot, index in reading.inputs.items():
-        if op.needs[index]:
-            other = 3 - reading.slot - slot
-            operands = {reading.slot: cotangent, other: op.inputs[reading.inputs[other]]}
-            adjoints[index] = reading.form.face(slot, operands, op.node.inputs[index])
-    return adjoints
+    return forms.read_convolution(op).adjoints(op, cotangent)
 
 
 @scaled_rule(*forms.PRODUCTS, *forms.CONVOLUTIONS)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from mixedgrad._rules.op import Op
+from mixedgrad._rules.op import Adjoint, Op
 from mixedgrad._shapes import as_vector, shape_of
 from mixedgrad._tf import xla
 from mixedgrad._tf.runtime import static_dims
@@ -144,6 +144,16 @@ class Reading(NamedTuple):
     slot: int
     inputs: Mapping[int, int]
     stretched: Mapping[Axis, int] = {}
+
+    def adjoints(self, op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+        """The wanted ones, from kernels in the dtype that `op` shows."""
+        adjoints: list[Adjoint] = [None] * len(op.inputs)
+        for slot, index in self.inputs.items():
+            if op.needs[index]:
+                other = 3 - self.slot - slot
+                operands = {self.slot: cotangent, other: op.inputs[self.inputs[other]]}
+                adjoints[index] = self.form.face(slot, operands, op.node.inputs[index])
+        return adjoints
 
 
 def read(op: Op) -> Reading | None:

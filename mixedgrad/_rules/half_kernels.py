@@ -8,12 +8,13 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import cast, widen
 from mixedgrad._rules import scaling
+from mixedgrad._rules.arithmetic import unbroadcast
 from mixedgrad._rules.declared import declared
 from mixedgrad._rules.forms import Einsum, Form, Operands, Reading
 from mixedgrad._rules.kernels import emulated, kernels_for
 from mixedgrad._rules.op import Adjoint, Op
-from mixedgrad._rules.scaled import Scaled, unscaled
-from mixedgrad._shapes import as_vector, dims_of, estimated_size, shape_of, size_of
+from mixedgrad._rules.scaled import Scaled
+from mixedgrad._shapes import as_vector, dims_of, estimated_size, size_of
 from mixedgrad._tf import xla
 
 # From this many terms on, the cotangent alone can't go low enough without losing digits.
@@ -33,13 +34,7 @@ class _Face:
         kernels = kernels_for(op.node, op.walker.options)
         if kernels != "float32":
             return pull_back(op, reading, Scaled(cotangent, 1.0, kernels))
-        wide = op.widened([cotangent]).inputs
-        return [
-            self.form.face(slot, {self.slot: cotangent, other: wide[1 - index]}, op.inputs[index])
-            if op.needs[index]
-            else None
-            for (slot, index), other in zip(inputs.items(), reversed(inputs), strict=True)
-        ]
+        return reading.adjoints(op.widened([cotangent]), cotangent)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,12 +122,6 @@ def _stretched(op: Op, reading: Reading, slot: int, cotangent: Scaled) -> tf.Ten
     return tf.broadcast_to(tensor, as_vector(dims))
 
 
-def _shrunk(adjoint: Scaled, like: tf.Tensor) -> tf.Tensor:
-    shape, wide = as_vector(shape_of(like)), unscaled(adjoint)
-    axes, _ = tf.raw_ops.BroadcastGradientArgs(s0=shape, s1=tf.shape(wide))
-    return tf.reshape(tf.reduce_sum(wide, axes), shape)
-
-
 def pull_back(op: Op, reading: Reading, cotangent: Scaled) -> list[Adjoint]:
     """Rounds the cotangent once, for both kernels."""
     tensors = {slot: _stretched(op, reading, slot, cotangent) for slot in reading.inputs}
@@ -163,5 +152,6 @@ def pull_back(op: Op, reading: Reading, cotangent: Scaled) -> list[Adjoint]:
             reading.inputs[slot],
         )
         given = op.inputs[index]
-        adjoints[index] = adjoint if tensors[slot] is given else _shrunk(adjoint, given)
+        stretched = tensors[slot] is not given
+        adjoints[index] = unbroadcast(adjoint.wide, given, values) if stretched else adjoint
     return adjoints

@@ -27,7 +27,7 @@ def kernels_for(node: Node, options: Options) -> str:
     if options.kernels != "auto":
         return options.kernels
     # The backward pass is placed by the scope that it is called in, which may be another.
-    devices = (node.outputs[0].device, *graphs.requested_devices())
+    devices = (node.outputs[0].device, graphs.requested_device())
     return "float32" if any(map(_is_cpu, devices)) else "half"
 
 

@@ -158,7 +158,7 @@ def fit(
 
 
 def row_sums(values: tf.Tensor, kernels: str) -> tf.Tensor:
-    """Sums over the last axis in float32, for totals that are known to fit the values' dtype."""
+    """Sums over the last axis, rounded once to the values' dtype, which they must fit."""
     *kept, length = dims_of(values)
     operands = [
         tf.reshape(values, as_vector([size_of(kept), length])),

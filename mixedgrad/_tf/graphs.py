@@ -60,19 +60,17 @@ def will_be_vectorized() -> bool:
     )
 
 
-def requested_devices() -> list[str]:
+def requested_device() -> str:
     """What the `tf.device` scopes around an op made here ask for, as far as tracing can tell."""
     outside = _context.context().device_name
-    if tf.executing_eagerly():
-        return [outside]
-    return [tf.constant(0).device or outside]
+    return outside if tf.executing_eagerly() else tf.constant(0).device or outside
 
 
 def shared_constant(key: Hashable, value: Any) -> tf.Tensor:
     """One copy for each graph and device. A branch's gradient can't capture an eager tensor."""
     graph = current_graph()
     constants = graph._mixedgrad_constants = getattr(graph, "_mixedgrad_constants", {})
-    place = key, *requested_devices()
+    place = key, requested_device()
     if place not in constants:
         constants[place] = tf.constant(value)
     return constants[place]

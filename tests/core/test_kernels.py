@@ -332,6 +332,19 @@ class TestAroundIt:
 
         self.check(program)
 
+    @pytest.mark.parametrize("jit", [False, True])
+    @pytest.mark.parametrize("batch", [1, 8])
+    def test_a_batch_axis_that_only_a_run_can_tell_from_a_broadcast(self, batch, jit):
+        product = lambda x, w: tf.cast(x, "float16") @ tf.cast(w, "float16")
+        specs = [tf.TensorSpec([None, 3, 4]), tf.TensorSpec([None, 4, 2])]
+        program = lambda x, w: gradient(product, x, w, tape=EMULATED)
+        function, w = (
+            tf.function(program, specs, jit_compile=jit, autograph=False),
+            normal(batch, 4, 2),
+        )
+        expected = gradient(tf.matmul, self.X, w, tape=STOCK_TAPE)
+        assert_close(function(self.X, w), expected, 2e-3, 5e-3)
+
     def test_a_loop_and_a_branch(self):
         def program(model, f, tape):
             step = lambda i, x: (
