@@ -31,7 +31,7 @@ bench-pretrained: ## Measure the error of distilgpt2's gradient (downloads it)
 docs: $(VENV)/has-docs ## Build the site in site/
 	$(BIN)/mkdocs build --strict
 
-test-cells: ## Run every op and Keras layer in half precision, on the accelerator's path too
+test-cells: $(VENV)/has-ecosystem ## Run the tables of ops, layers and programs in every dtype
 	$(MAKE) test ARGS="-m cells"
 
 test-oldest: ## Run the core tests on TensorFlow 2.19 with Keras 3.10

@@ -22,7 +22,7 @@ from mixedgrad._rules.op import Adjoint, Options
 from mixedgrad._shapes import shape_of
 from mixedgrad._sources import Leaf, Structure
 from mixedgrad._tf import graphs
-from mixedgrad._tf.runtime import unconverted
+from mixedgrad._tf.runtime import StockTape, unconverted
 
 
 @functools.cache
@@ -70,7 +70,7 @@ def _end(leaf: Leaf, snapshot: Snapshot) -> End:
     return End(snapshot.key(leaf.tensor), leaf.tensor, leaf.dtype, leaf.shape)
 
 
-class GradientTape:
+class GradientTape(StockTape):  # For `isinstance` alone: no method of the base is used.
     """Records operations for differentiation: a drop-in for `tf.GradientTape`.
 
     In half precision it sums in float32 and rounds once, so gradients neither stall nor

@@ -17,7 +17,7 @@ from mixedgrad._notices import silenced
 from mixedgrad._sources import Structure
 from mixedgrad._tape import GradientTape
 from mixedgrad._tf import keras_internals
-from mixedgrad._training import rebinding
+from mixedgrad._tf.runtime import StockTape
 
 # Noise is drawn in the compute dtype, so the same seed would give each precision another mask.
 _NOISE = {"rate", "dropout", "recurrent_dropout", "stddev"}
@@ -96,7 +96,7 @@ class _Batch:
         return _arrays(tape._wide_gradient(*leaves, [tf.ones_like(loss)]), 1)
 
     def stock(self, scale: float) -> list[np.ndarray | None]:
-        with silenced(), self.stateless(), rebinding.STOCK_TAPE() as tape:
+        with silenced(), self.stateless(), StockTape() as tape:
             loss = self.loss() * scale
         return _arrays(tape.gradient(loss, self.model.trainable_weights), scale)
 

@@ -4,13 +4,15 @@ import functools
 import importlib
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
 
 SUPPORTED = "TensorFlow 2.19 to 2.22 with Keras 3.10 to 3.16"
 _NEWEST_TESTED = (2, 22)
+
+Wrap = Callable[[Any], Any]
 
 
 def version() -> tuple[int, ...]:
@@ -52,34 +54,50 @@ def private(module: str, *names: str) -> Any:
     return imported
 
 
+class _Site:
+    """A name that is patched at present, with the number of users of each of its patches."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        if not hasattr(owner, name):
+            raise RuntimeError(unsupported(f"it lacks the private name {owner.__name__}.{name}"))
+        self._owner, self._name = owner, name
+        self._original, self._inherited = getattr(owner, name), name not in vars(owner)
+        self.users: dict[Wrap, int] = {}
+
+    def rewrap(self) -> None:
+        """Starts from the original, since threads may end their patches in any order."""
+        if self._inherited and not self.users:
+            delattr(self._owner, self._name)
+            return
+        wrapped = functools.reduce(lambda inner, wrap: wrap(inner), self.users, self._original)
+        setattr(self._owner, self._name, wrapped)
+
+
 class Patch:
     """Replaces `owner.name` with `wrap(original)` while anyone, on any thread, holds it."""
 
     _lock = threading.RLock()
+    _sites: ClassVar[dict[tuple[int, str], _Site]] = {}
 
-    def __init__(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+    def __init__(self, owner: Any, name: str, wrap: Wrap) -> None:
         self._owner, self._name, self._wrap = owner, name, wrap
-        self._users = 0
-        self._original: Any = None
-        self._inherited = False
+        self._key = id(owner), name
 
     def __enter__(self) -> None:
         with self._lock:
-            if not self._users:
-                if not hasattr(self._owner, self._name):
-                    name = f"{self._owner.__name__}.{self._name}"
-                    raise RuntimeError(unsupported(f"it lacks the private name {name}"))
-                self._original = getattr(self._owner, self._name)
-                self._inherited = self._name not in vars(self._owner)
-                setattr(self._owner, self._name, self._wrap(self._original))
-            self._users += 1
+            site = self._sites[self._key] = self._sites.get(self._key) or _Site(
+                self._owner, self._name
+            )
+            site.users[self._wrap] = site.users.get(self._wrap, 0) + 1
+            if site.users[self._wrap] == 1:
+                site.rewrap()
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
-            self._users -= 1
-            if self._users:
-                return
-            if self._inherited:
-                delattr(self._owner, self._name)
-            else:
-                setattr(self._owner, self._name, self._original)
+            site = self._sites[self._key]
+            site.users[self._wrap] -= 1
+            if not site.users[self._wrap]:
+                del site.users[self._wrap]
+                site.rewrap()
+            if not site.users:
+                del self._sites[self._key]

@@ -1,6 +1,7 @@
 """TensorFlow's private eager machinery: tensor identity, the stock tape's state, hook points."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ _pywrap = private(
     "TFE_Py_TapeSetIsEmpty",
     "TFE_Py_TapeSetIsStopped",
 )
-_backprop = private("tensorflow.python.eager.backprop", "_MockOp")
+_backprop = private("tensorflow.python.eager.backprop", "_MockOp", "GradientTape")
 _context = private("tensorflow.python.eager.context", "context", "Context.add_op_callback")
 _execute = private("tensorflow.python.eager.execute", "must_record_gradient", "record_gradient")
 _record = private(
@@ -36,6 +37,7 @@ _composite = private(
     "replace_flat_tensors_for_gradients",
 )
 
+StockTape = _backprop.GradientTape
 ResourceVariable = _variables.BaseResourceVariable
 CompositeTensor = tf.__internal__.CompositeTensor
 
@@ -76,6 +78,17 @@ def static_dims(tensor: tf.Tensor) -> tuple[int | None, ...] | None:
 def stock_tape_is_recording() -> bool:
     """Whether a `tf.GradientTape` or a `ForwardAccumulator` is active on this thread."""
     return not (_pywrap.TFE_Py_TapeSetIsEmpty() or recording_is_stopped())
+
+
+@functools.cache
+def modules_that_export_the_tape() -> list[Any]:
+    """`tf`, `tf.autodiff`, and their twins under `tf.compat`, all of which `tf` itself imports."""
+    modules = (
+        module
+        for name, module in list(sys.modules.items())
+        if name == "tensorflow" or name.startswith(("tensorflow._api.", "tensorflow.compat."))
+    )
+    return list({id(each): each for each in modules if "GradientTape" in vars(each)}.values())
 
 
 def announce(name: str, outputs: list[Any], inputs: list[Any], backward: Any) -> None:

@@ -1,13 +1,13 @@
 """Making the name `tf.GradientTape` mean ours, for code that calls it by name."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
 
-import tensorflow as tf
-
 from mixedgrad._tape import GradientTape
+from mixedgrad._tf import runtime
 from mixedgrad._tf.private import Patch
 
 
@@ -15,18 +15,22 @@ class _Thread(threading.local):
     steps = 0
 
 
-STOCK_TAPE = tf.GradientTape
-
 _thread = _Thread()
 _everywhere = threading.Event()
 
 
+@functools.cache
 def _chooser(stock: type) -> type:
-    class Either(type):
-        def __instancecheck__(cls, instance: Any) -> bool:
-            return isinstance(instance, stock | GradientTape)
+    class AnyTape(type):
+        def __subclasscheck__(cls, other: type) -> bool:
+            if cls is ChosenTape:
+                return issubclass(other, runtime.StockTape)
+            return super().__subclasscheck__(other)
 
-    class ChosenTape(GradientTape, metaclass=Either):
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return issubclass(type(instance), cls)
+
+    class ChosenTape(GradientTape, metaclass=AnyTape):
         def __new__(cls, *args: Any, **kwargs: Any) -> Any:
             if cls is not ChosenTape:  # A user's subclass.
                 return super().__new__(cls)
@@ -36,7 +40,12 @@ def _chooser(stock: type) -> type:
     return ChosenTape
 
 
-_names = (Patch(tf, "GradientTape", _chooser), Patch(tf.autodiff, "GradientTape", _chooser))
+@contextlib.contextmanager
+def _rebound() -> Iterator[None]:
+    with contextlib.ExitStack() as patches:
+        for module in runtime.modules_that_export_the_tape():
+            patches.enter_context(Patch(module, "GradientTape", _chooser))
+        yield
 
 
 def in_training_step() -> bool:
@@ -47,7 +56,7 @@ def in_training_step() -> bool:
 def on_this_thread() -> Iterator[None]:
     _thread.steps += 1
     try:
-        with _names[0], _names[1]:
+        with _rebound():
             yield
     finally:
         _thread.steps -= 1
@@ -57,7 +66,7 @@ def on_this_thread() -> Iterator[None]:
 def everywhere() -> Iterator[None]:
     _everywhere.set()
     try:
-        with _names[0], _names[1]:
+        with _rebound():
             yield
     finally:
         _everywhere.clear()
