@@ -7,10 +7,11 @@ import argparse
 import pathlib
 import sys
 
+import image_folders
 import keras
 import keras_hub
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
@@ -20,7 +21,8 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(
     "--data",
     type=pathlib.Path,
-    help="a folder with one subfolder of images for each class (default: scikit-learn's digits)",
+    help="a folder with one subfolder of images for each class, or with train/ and val/ folders "
+    "like that (default: scikit-learn's digits)",
 )
 parser.add_argument(
     "--policy", default="mixed_float16", choices=["mixed_float16", "mixed_bfloat16", "float32"]
@@ -32,45 +34,22 @@ parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("out/finetune"))
 args = parser.parse_args()
 
-
-def pixels(image: Image.Image) -> np.ndarray:
-    if image.mode.startswith("I"):  # 16-bit gray, which `convert` would clip to white.
-        image = Image.fromarray((np.asarray(image) // 257).astype("uint8"))
-    upright = ImageOps.exif_transpose(image).convert("RGB")
-    return np.asarray(upright.resize((args.size, args.size), Image.Resampling.BILINEAR))
-
-
-def read_folder(folder: pathlib.Path) -> tuple[list[np.ndarray], list[str]]:
-    images, names = [], []
-    for path in sorted(folder.glob("*/**/*")):
-        parts = path.relative_to(folder).parts
-        hidden = any(part.startswith((".", "__MACOSX")) for part in parts)
-        if hidden or not path.is_file() or path.suffix.lower() not in Image.registered_extensions():
-            continue
-        try:
-            with Image.open(path) as image:
-                images.append(pixels(image))
-        except OSError as error:
-            sys.exit(f"{path} can't be read as an image ({error}). Replace or remove it.")
-        names.append(parts[0])
-    counts = {name: names.count(name) for name in dict.fromkeys(names)}
-    if len(counts) < 2 or min(counts.values()) < 4:
-        sys.exit(
-            f"{folder} needs two or more subfolders of at least 4 images each. Found: {counts}."
-        )
-    return images, names
-
-
 if args.data is None:
     digits = load_digits()
-    images = [pixels(Image.fromarray((image * 15.9).astype("uint8"))) for image in digits.images]
-    names = list(map(str, digits.target))
+    pictures = (Image.fromarray((image * 15.9).astype("uint8")) for image in digits.images)
+    images = [image_folders.pixels(picture, args.size) for picture in pictures]
+    names, held_out = list(map(str, digits.target)), None
 else:
-    images, names = read_folder(args.data)
-classes, labels = np.unique(names, return_inverse=True)
-x, x_test, y, y_test = train_test_split(
-    np.stack(images), labels, test_size=0.25, random_state=0, stratify=labels
-)
+    try:
+        (images, names), held_out = image_folders.read(args.data, args.size)
+    except ValueError as error:
+        sys.exit(str(error))
+classes, y = np.unique(names, return_inverse=True)
+x = np.stack(images)
+if held_out is None:
+    x, x_test, y, y_test = train_test_split(x, y, test_size=0.25, random_state=0, stratify=y)
+else:
+    x_test, y_test = np.stack(held_out[0]), np.searchsorted(classes, held_out[1])
 
 keras.utils.set_random_seed(args.seed)
 keras.config.set_dtype_policy(args.policy)
