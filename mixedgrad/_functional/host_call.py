@@ -9,6 +9,7 @@ from mixedgrad._dtypes import DIFFERENTIABLE
 from mixedgrad._functional.arguments import dense, require_function
 from mixedgrad._tape import GradientTape
 from mixedgrad._tf import graphs
+from mixedgrad._tf.resources import PURE_HOST_CALL
 from mixedgrad._tf.runtime import unconverted
 
 # From flat tensors to flat tensors.
@@ -89,7 +90,8 @@ def _call(
         if tf.executing_eagerly():
             results = conforming(*inputs)
         else:
-            results = tf.py_function(conforming, inputs, [spec.dtype for spec in specs])
+            dtypes = [spec.dtype for spec in specs]
+            results = tf.py_function(conforming, inputs, dtypes, name=PURE_HOST_CALL)
             results = [
                 tf.ensure_shape(y, spec.shape) for y, spec in zip(results, specs, strict=True)
             ]

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import functools
+import inspect
+import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +18,7 @@ _concrete = private(
     "ConcreteFunction.from_func_graph",
     "_DelayedRewriteGradientFunctions._rewrite_forward_and_call_backward",
 )
+private("tensorflow.python.eager.polymorphic_function.polymorphic_function", "Function._clone")
 _op_defs = private("tensorflow.python.framework.op_def_registry", "get")
 _stack = private("tensorflow.python.util.tf_stack", "extract_stack")
 _gradients = private("tensorflow.python.ops.gradients_util", "_GradientsHelper")
@@ -82,6 +85,32 @@ def enclosing_graphs(graph: tf.Graph) -> list[tf.Graph]:
     while isinstance(chain[-1], FuncGraph):
         chain.append(chain[-1].outer_graph)
     return chain
+
+
+def outside_control_flow(graph: tf.Graph) -> tf.Graph:
+    """The graph of the function that `graph` is a branch or a loop's body of, or `graph` itself."""
+    chain = enclosing_graphs(graph)
+    return next(each for each in chain if not getattr(each, "is_control_flow_graph", False))
+
+
+def is_in_scope(tensor: tf.Tensor) -> bool:
+    """Whether ops made now can use `tensor`. One from a finished loop's body is out of reach."""
+    here = [] if tf.executing_eagerly() else enclosing_graphs(current_graph())
+    return tensor.graph in here if tf.is_symbolic_tensor(tensor) else not here
+
+
+def undecorated(owner: Any, name: str) -> Callable[..., Any] | None:
+    """The Python method behind `owner.name`, if that is a `tf.function`."""
+    function = inspect.getattr_static(owner, name)
+    if not isinstance(function, tf.types.experimental.PolymorphicFunction):
+        return None
+    body = function.python_function
+    return body if name in vars(owner) else types.MethodType(body, owner)
+
+
+def decorated_like(function: Any, body: Callable[..., Any]) -> Callable[..., Any]:
+    """`body` as a `tf.function` with the options of `function`."""
+    return function._clone(body)
 
 
 def captures(graph: tf.Graph) -> list[tuple[tf.Tensor, tf.Tensor]]:

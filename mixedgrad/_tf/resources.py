@@ -1,0 +1,125 @@
+"""Hearing of each op that takes a variable or other state, just before it runs or is traced."""
+
+import functools
+import re
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from mixedgrad._tf import graphs, runtime
+from mixedgrad._tf.private import Patch, private
+
+_library = private("tensorflow.python.framework.op_def_library", "_apply_op_helper")
+_op_defs = private("tensorflow.python.framework.op_def_registry", "get")
+_dependencies = private(
+    "tensorflow.python.framework.auto_control_deps_utils",
+    *("RESOURCE_READ_OPS", "get_read_only_resource_input_indices_graph"),
+)
+_variables = private("tensorflow.python.ops.resource_variable_ops", "get_eager_safe_handle_data")
+
+# The name of a `py_function` op of ours, whose function has no effects.
+PURE_HOST_CALL = "mixedgrad_host_call"
+_HOST_CALLS = frozenset({"EagerPyFunc", "PyFunc"})
+_OTHER_STATE = {
+    "a lookup table": re.compile(r"LookupTable(Insert|Remove|Import)V2"),
+    "a queue": re.compile(r"Queue(En|De)queue\w*V2"),
+}
+
+
+class Access(NamedTuple):
+    """The resource handles that are used, those that may be written, and any other effects."""
+
+    used: Sequence[tf.Tensor]
+    written: Sequence[tf.Tensor]
+    effects: frozenset[str]
+
+
+def _effects(op_type: str, name: str | None) -> frozenset[str]:
+    if op_type in _HOST_CALLS and PURE_HOST_CALL not in (name or ""):
+        return frozenset({"whatever the Python code in a py_function or numpy_function writes"})
+    return frozenset(what for what, pattern in _OTHER_STATE.items() if pattern.fullmatch(op_type))
+
+
+@functools.cache
+def _resource_arguments(op_type: str) -> dict[int, str]:
+    arguments = getattr(_op_defs.get(op_type), "input_arg", ())
+    resource = tf.resource.as_datatype_enum
+    return {index: each.name for index, each in enumerate(arguments) if each.type == resource}
+
+
+def _of_op(op_type: str, name: str | None, arguments: Iterable[Any]) -> Access:
+    handles = [each for each in tf.nest.flatten(list(arguments)) if isinstance(each, tf.Tensor)]
+    reads_only = op_type in _dependencies.RESOURCE_READ_OPS
+    return Access(handles, [] if reads_only else handles, _effects(op_type, name))
+
+
+_summaries: weakref.WeakKeyDictionary[Any, tuple[frozenset[int], frozenset[str]]]
+_summaries = weakref.WeakKeyDictionary()
+
+
+def _of_call(function: Any, inputs: Sequence[Any]) -> Access:
+    """By the analysis with which `tf.function` itself orders reads and writes."""
+    if function.graph not in _summaries:
+        nodes = graphs.nested_nodes([function.name])
+        _summaries[function.graph] = (
+            frozenset(_dependencies.get_read_only_resource_input_indices_graph(function.graph)),
+            frozenset(effect for node in nodes for effect in _effects(node.op, node.name)),
+        )
+    read_only, effects = _summaries[function.graph]
+    handles = {
+        index: each
+        for index, each in enumerate(inputs)
+        if isinstance(each, tf.Tensor) and each.dtype == tf.resource
+    }
+    written = [each for index, each in handles.items() if index not in read_only]
+    return Access(list(handles.values()), written, effects)
+
+
+def patches(listener: Callable[[Access], None]) -> tuple[Patch, ...]:
+    """While these are held, `listener` is called on whichever thread makes an access."""
+
+    def wrap_eager_op(original: Callable[..., Any]) -> Callable[..., Any]:
+        def execute(context: Any, op_type: str, name: str | None, *arguments: Any) -> Any:
+            positions = _resource_arguments(op_type)
+            if positions:
+                listener(_of_op(op_type, name, map(arguments.__getitem__, positions)))
+            return original(context, op_type, name, *arguments)
+
+        return execute
+
+    def wrap_graph_op(original: Callable[..., Any]) -> Callable[..., Any]:
+        def create(op_type: str, /, name: str | None = None, **arguments: Any) -> Any:
+            keys = _resource_arguments(op_type).values()
+            if keys or op_type in _HOST_CALLS:
+                listener(_of_op(op_type, name, map(arguments.get, keys)))
+            return original(op_type, name, **arguments)
+
+        return create
+
+    def wrap_call(original: Callable[..., Any]) -> Callable[..., Any]:
+        def call_flat(function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
+            listener(_of_call(function, [*tensor_inputs, *captured_inputs]))
+            return original(function, tensor_inputs, captured_inputs)
+
+        return call_flat
+
+    return (
+        runtime.patch_fast_path(wrap_eager_op),
+        Patch(_library, "_apply_op_helper", wrap_graph_op),
+        runtime.patch_function_call(wrap_call),
+    )
+
+
+def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
+    """The dtype of the variable behind `handle`, or `None` for another kind of resource."""
+    data = _variables.get_eager_safe_handle_data(handle)
+    contents: Sequence[Any] = getattr(data, "shape_and_type", ())
+    return tf.as_dtype(contents[0].dtype) if len(contents) == 1 and contents[0].dtype else None
+
+
+def variable_name(handle: tf.Tensor) -> str:
+    """The same for each replica's copy."""
+    name = getattr(handle, "_name", None) or "a variable"
+    return re.sub(r"(/replica_\d+)?:0$", "", name)
