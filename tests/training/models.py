@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from keras import layers
 
@@ -55,6 +56,10 @@ def dataset(pairs):
 
 def fit(model, pairs, **options):
     return model.fit(dataset(pairs), verbose=0, shuffle=False, **options).history
+
+
+def skipping(cause="the loss"):
+    return pytest.warns(UserWarning, match=f"step was skipped because .*{cause}")
 
 
 def state(model):
