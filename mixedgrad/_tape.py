@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import tensorflow as tf
 
@@ -30,20 +30,26 @@ def _has_accelerator() -> bool:
     return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
 
 
-# Told of a tape, its target, and the sources that got `None`.
-_Reporter = Callable[["GradientTape", Any, Sequence[Any]], None]
-_reporter: contextvars.ContextVar[_Reporter | None] = contextvars.ContextVar(
-    "reporter", default=None
-)
+class GradientCall(NamedTuple):
+    """One call of `gradient`, as a training step hears of it."""
+
+    tape: "GradientTape"
+    targets: Sequence[tf.Tensor]
+    weighted: bool  # By `output_gradients`.
+    pairs: Sequence[tuple[Any, Any]]  # Each source, and its gradient.
+
+
+_Listener = Callable[[GradientCall], None]
+_listeners = contextvars.ContextVar[tuple[_Listener, ...]]("listeners", default=())
 
 
 @contextlib.contextmanager
-def reporting_unconnected(reporter: _Reporter) -> Iterator[None]:
-    token = _reporter.set(reporter)
+def telling(listener: _Listener) -> Iterator[None]:
+    token = _listeners.set((*_listeners.get(), listener))
     try:
         yield
     finally:
-        _reporter.reset(token)
+        _listeners.reset(token)
 
 
 def _wants_zeros(unconnected_gradients: Any) -> bool:
@@ -263,10 +269,10 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
                 for adjoint, leaf in zip(adjoints, structure.leaves, strict=True)
             ]
         )
-        reporter = _reporter.get()
-        if reporter is not None and len(targets) == 1:
-            pairs = zip(tf.nest.flatten(sources), tf.nest.flatten(gradients), strict=False)
-            reporter(self, targets[0].tensor, [source for source, found in pairs if found is None])
+        for listener in _listeners.get():
+            pairs = list(zip(tf.nest.flatten(sources), tf.nest.flatten(gradients), strict=False))
+            tensors = [leaf.tensor for leaf in targets]
+            listener(GradientCall(self, tensors, output_gradients is not None, pairs))
         return gradients
 
     def _jacobians(

@@ -5,8 +5,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import keras
 import tensorflow as tf
 
+from mixedgrad._tf import keras_internals
 from mixedgrad._tf.private import Patch, private
 
 _lib = private(
@@ -22,23 +24,45 @@ _Result = TypeVar("_Result")
 patch_merge_call = functools.partial(Patch, tf.__internal__.distribute.interim, "maybe_merge_call")
 
 
+def _stored(variable: Any) -> Any:
+    is_wrapped = isinstance(variable, keras.Variable)
+    return keras_internals.stored_value(variable) if is_wrapped else variable
+
+
 def has_local_copy(variable: Any) -> bool:
     """A TPU's cores share one trace, in which the whole variable stands for each core's copy."""
-    distributed = isinstance(variable, tf.distribute.DistributedValues)
+    distributed = isinstance(_stored(variable), tf.distribute.DistributedValues)
     return distributed and _tpu.enclosing_tpu_context() is None
 
 
-def local_component(variable: tf.Variable) -> tf.Variable:
-    """This replica's copy of a variable."""
-    return variable._get_on_device_or_primary() if has_local_copy(variable) else variable
+def local_component(variable: Any) -> tf.Variable:
+    """This replica's copy of a variable, Keras's or TensorFlow's."""
+    stored = _stored(variable)
+    return stored._get_on_device_or_primary() if has_local_copy(stored) else stored
 
 
-def assign_locally(variable: tf.Variable, value: tf.Tensor) -> None:
-    """Writes a `local_component` without combining the replicas' values."""
-    if isinstance(variable, tf.distribute.DistributedValues):
-        tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
-    else:
+def replica_index() -> int:
+    """Among this process's replicas: the one that is running, or whose copy is being updated."""
+    index = _values.get_current_replica_id_as_int()
+    return index if isinstance(index, int) else 0
+
+
+def is_this_replicas_turn(variable: Any) -> bool:
+    """Each replica changes its own copy, and the first changes a variable that they share."""
+    return has_local_copy(variable) or replica_index() == 0
+
+
+def read(variable: Any) -> tf.Tensor:
+    return tf.convert_to_tensor(local_component(variable))
+
+
+def write(variable: Any, value: Any) -> None:
+    """Assigns to this replica's copy without combining the replicas' values, or outside, to all."""
+    value = tf.cast(value, variable.dtype)
+    if tf.distribute.in_cross_replica_context() and _lib.get_update_replica_id() is None:
         variable.assign(value)
+    else:
+        tf.raw_ops.AssignVariableOp(resource=local_component(variable).handle, value=value)
 
 
 def _wrap_update(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,7 +18,7 @@ private(
     "Model._make_function",
     "Model._maybe_symbolic_build",
     "Model._symbolic_build",
-    "Variable._direct_assign",
+    "callbacks.SwapEMAWeights._swap_variables",
     "optimizers.Optimizer._var_key",
 )
 _scopes = private("keras.src.backend.common.stateless_scope", "get_stateless_scope")
@@ -29,7 +29,7 @@ _trainer = private("keras.src.backend.tensorflow.trainer", "_collective_all_redu
 _base_trainer = private("keras.src.trainers.trainer", "model_supports_jit")
 
 reduces_across_workers = _trainer._collective_all_reduce_multi_worker
-patch_assignment = functools.partial(Patch, keras.Variable, "_direct_assign")
+patch_average_swap = functools.partial(Patch, keras.callbacks.SwapEMAWeights, "_swap_variables")
 supports_jit = _base_trainer.model_supports_jit
 in_symbolic_scope = _symbolic.in_symbolic_scope
 untracked = _tracking.no_automatic_dependency_tracking
@@ -100,6 +100,11 @@ def build_from_batch(model: keras.Model, batch: Any) -> None:
 def raw_iterations(optimizer: keras.optimizers.Optimizer) -> keras.Variable:
     """The count of `apply` calls; `.iterations` divides it by the accumulation steps."""
     return optimizer._iterations
+
+
+def strategy_of(optimizer: keras.optimizers.Optimizer) -> Any:
+    """The strategy in whose scope an optimizer was made."""
+    return optimizer._distribution_strategy
 
 
 def variable_key(optimizer: keras.optimizers.Optimizer, variable: Any) -> Any:

@@ -156,8 +156,3 @@ def converted(function: Callable[..., Any]) -> Callable[..., Any]:
         return function
     autograph = tf.__internal__.autograph
     return autograph.tf_convert(function, autograph.control_status_ctx(), convert_by_default=False)
-
-
-def read_unwatched(variable: tf.Variable) -> tf.Tensor:
-    """A variable's value, without a tape starting to watch it."""
-    return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)

@@ -10,7 +10,8 @@ import keras
 
 from mixedgrad import _tape_options
 from mixedgrad._tf import keras_internals, private
-from mixedgrad._training import model_hooks, rebinding
+from mixedgrad._tf.runtime import unconverted
+from mixedgrad._training import model_hooks, rebinding, wrapping
 
 _Model = TypeVar("_Model", bound=keras.Model)
 
@@ -20,10 +21,17 @@ class _Hooked:
 
     def __init__(self, model: keras.Model, name: str) -> None:
         self._model, self._name = model, name
+        own = vars(model).get(name)  # Someone else may have given this one model a method.
+        self._own: Any = own._own if isinstance(own, _Hooked) else own
 
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The method as it would be without us. `inspect.signature` looks here too."""
+        return self._own or getattr(type(self._model), self._name).__get__(self._model)
+
+    @unconverted
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        original = functools.partial(getattr(type(self._model), self._name), self._model)
-        return model_hooks.HOOKS[self._name](original, self._model, *args, **kwargs)
+        return model_hooks.HOOKS[self._name](self.__wrapped__, self._model, *args, **kwargs)
 
 
 def _is_attached(model: keras.Model) -> bool:
@@ -52,7 +60,7 @@ def attach(model: _Model, **options: Any) -> _Model:
     for name in model_hooks.HOOKS:
         keras_internals.set_untracked(model, name, _Hooked(model, name))
     model_hooks.set_tape_options(model, options)
-    model_hooks.bring_optimizer(model)
+    wrapping.bring_optimizer(model)
     model.train_function = model.test_function = None
     return model
 

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from mixedgrad._notices import warn_once
 from mixedgrad._tf import keras_internals
+from mixedgrad._training import wrapping
 
 
 def is_possible(model: keras.Model) -> bool:
@@ -20,7 +21,7 @@ def is_possible(model: keras.Model) -> bool:
     return (
         strategy.num_replicas_in_sync > 1
         and not isinstance(strategy, tf.distribute.TPUStrategy)
-        and getattr(model.train_step, "__func__", None) is keras.Model.train_step
+        and wrapping.has_standard_step(model)
         and keras_internals.supports_jit(model)
     )
 

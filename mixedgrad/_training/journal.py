@@ -1,115 +1,154 @@
-"""Taking back what a training step wrote, if the step turns out to be bad.
+"""The value that each variable had before a training step first wrote it.
 
-The optimizer protects weights and its own slots by not running. By then the forward pass has
-already moved batch-norm statistics, random seeds and metrics, so a journal notes each Keras
-variable's value before the step first writes it. Only what is written gets copied, and variables
-that are created during the step are covered too.
+It listens to TensorFlow's ops, so it doesn't matter who writes: a layer, a metric, any optimizer, a
+random generator, or a function that was traced long before. In a graph, a value that nothing goes
+on to use is pruned, so only what may have to be restored is ever copied.
 """
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
-import keras
 import tensorflow as tf
 
-from mixedgrad._tf import distribution, graphs, keras_internals, runtime
+from mixedgrad._tf import distribution, graphs, resources
+from mixedgrad._tf.runtime import key_of
+
+
+class Entry(NamedTuple):
+    handle: tf.Tensor
+    before: tf.Tensor
+
+    def now(self) -> tf.Tensor:
+        return tf.raw_ops.ReadVariableOp(resource=self.handle, dtype=self.before.dtype)
+
+    def restore(self, when: tf.Tensor | None) -> None:
+        """Where `when` holds, or for certain if it is `None`."""
+        value = self.before if when is None else tf.where(when, self.before, self.now())
+        tf.raw_ops.AssignVariableOp(resource=self.handle, value=value)
+
+
+def key(variable: Any) -> int:
+    """What a journal knows this replica's copy of a variable by."""
+    return key_of(distribution.local_component(variable).handle)
+
+
+def keys(variables: Iterable[Any]) -> set[int]:
+    return set(map(key, variables))
 
 
 class Journal:
     """The writes of one step on one replica.
 
-    If `covers_updates`, the optimizers' writes are noted too. A step with several optimizers needs
-    that, because one may have run by the time another finds the batch bad.
+    Attributes:
+        entries: By key, in the order of their first writes.
+        used: The keys of all the variables that were read or written.
+        effects: In words, what else the step changes, which can't be restored.
     """
 
-    def __init__(self, covers_updates: bool) -> None:
-        self.covers_updates = covers_updates
-        self._graph = None if tf.executing_eagerly() else graphs.current_graph()
-        self._before: dict[int, tuple[tf.Variable, tf.Tensor]] = {}
-        self._forward_state: dict[int, tf.Variable] = {}
-        self._verdicts: list[tf.Tensor] = []
+    def __init__(self) -> None:
+        self.graph = None if tf.executing_eagerly() else graphs.current_graph()
+        self.strategy, self.replica = tf.distribute.get_strategy(), distribution.replica_index()
+        self.entries: dict[int, Entry] = {}
+        self.used: set[int] = set()
+        self.effects: set[str] = set()
+        self._recent: dict[int, Entry] = {}
+        self._paused = False
 
-    def note(self, variables: Iterable[Any]) -> list[tf.Variable]:
-        """Keeps the present values of those `variables` that aren't noted yet."""
-        stored = (
-            keras_internals.stored_value(v) if isinstance(v, keras.Variable) else v
-            for v in variables
-        )
-        local = list(map(distribution.local_component, stored))
+    def is_on_top(self) -> bool:
+        """Whether an op made now runs exactly once in each step."""
+        return (None if tf.executing_eagerly() else graphs.current_graph()) is self.graph
+
+    def is_within_reach(self) -> bool:
+        """True in the step's branches and loops too, but not in a function, whose trace is kept."""
+        if tf.executing_eagerly() or self.graph is None:
+            return self.is_on_top()
+        return graphs.outside_control_flow(graphs.current_graph()) is self.graph
+
+    def take_recent(self) -> dict[int, Entry]:
+        """The entries that were written since the last call."""
+        recent, self._recent = self._recent, {}
+        return recent
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        previous, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = previous
+
+    def hear(self, access: resources.Access) -> None:
+        if self._paused:
+            return
+        self.used.update(map(key_of, access.used))
+        if self.is_within_reach():  # A function's writes are heard of when it is called.
+            self.effects |= access.effects
+            with self.paused():
+                self._note(access.written)
+
+    def _note(self, handles: Iterable[tf.Tensor]) -> None:
+        for handle in handles:
+            entry = self.entries.get(key_of(handle)) or self._first_entry(handle)
+            if entry is not None:
+                self.entries[key_of(handle)] = self._recent[key_of(handle)] = entry
+
+    def _first_entry(self, handle: tf.Tensor) -> Entry | None:
+        dtype = resources.variable_dtype(handle)
+        if dtype is None or any(key_of(handle) in other.entries for other in self._peers()):
+            return None
+        if self.graph is None:
+            exists = tf.raw_ops.VarIsInitializedOp(resource=handle)
+        else:
+            exists = not tf.is_symbolic_tensor(handle) or handle.graph is self.graph
+        if not exists:
+            return None
         # A write in a loop or a branch is noted outside it, where the restoring happens.
-        with contextlib.nullcontext() if self._graph is None else self._graph.as_default():
-            for variable in local:
-                if id(variable) not in self._before:
-                    self._before[id(variable)] = variable, runtime.read_unwatched(variable)
-        return local
+        outside = self.graph is not None and not self.is_on_top()
+        with self.graph.as_default() if self.graph and outside else contextlib.nullcontext():
+            return Entry(handle, tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
 
-    def note_forward_write(self, variable: keras.Variable) -> None:
-        if tf.executing_eagerly() == (self._graph is None):  # Not initialization in `init_scope`.
-            (local,) = self.note([variable])
-            self._forward_state[id(local)] = local
-
-    def state_is_finite(self) -> tf.Tensor:
-        """Whether all that was finite before the step, and has been written since, still is."""
-        checks = [
-            tf.reduce_all(tf.math.is_finite(v) | ~tf.math.is_finite(self._before[key][1]))
-            for key, v in self._forward_state.items()
-            if v.dtype.is_floating
+    def _peers(self) -> list["Journal"]:
+        """The other replicas'. A variable that they share belongs to the first that writes it."""
+        return [
+            other
+            for other in list(_open)
+            if other.strategy is self.strategy and other.replica != self.replica
         ]
-        return tf.reduce_all([True, *checks])
-
-    def add_verdict(self, applied: tf.Tensor) -> None:
-        if self._graph is None or applied.graph is self._graph:
-            self._verdicts.append(applied)
-
-    def undo_if_skipped(self, metrics: Iterable[keras.Variable]) -> None:
-        """Restores everything after a skip, and else any metric that the batch made non-finite."""
-        # An optimizer that ran inside a branch or a loop can't tell us what it decided.
-        applied = tf.reduce_all(self._verdicts) if self._verdicts else self.state_is_finite()
-        measures = {
-            id(distribution.local_component(keras_internals.stored_value(v))) for v in metrics
-        }
-        finite = [
-            tf.reduce_all(tf.math.is_finite(v) | ~tf.math.is_finite(before))
-            for key, (v, before) in self._before.items()
-            if key in measures and v.dtype.is_floating
-        ]
-        measured = tf.reduce_all([applied, *finite])
-        for key, (variable, before) in self._before.items():
-            kept = tf.where(measured if key in measures else applied, variable, before)
-            distribution.assign_locally(variable, kept)
 
 
 class _Thread(threading.local):
-    journal: Journal | None = None
+    journals: tuple[Journal, ...] = ()
 
 
 _thread = _Thread()
+_open: list[Journal] = []
 
 
-def _wrap_assignment(original: Callable[..., None]) -> Callable[..., None]:
-    def direct_assign(variable: keras.Variable, value: Any) -> None:
-        if _thread.journal is not None:
-            _thread.journal.note_forward_write(variable)
-        original(variable, value)
-
-    return direct_assign
-
-
-_patch = keras_internals.patch_assignment(_wrap_assignment)
+def _tell(access: resources.Access) -> None:
+    journals = _thread.journals
+    if not journals and tf.distribute.in_cross_replica_context():
+        # The replicas' threads wait while this one writes on their behalf.
+        place = tf.distribute.get_strategy(), distribution.replica_index()
+        journals = tuple(each for each in list(_open) if (each.strategy, each.replica) == place)
+    for journal in journals:
+        journal.hear(access)
 
 
-def current() -> Journal | None:
-    return _thread.journal
+_PATCHES = resources.patches(_tell)
 
 
 @contextlib.contextmanager
-def writing_to(journal: Journal | None) -> Iterator[None]:
-    """Makes `journal` this thread's; `None` pauses the noting."""
-    previous, _thread.journal = _thread.journal, journal
+def writing_to(journal: Journal) -> Iterator[None]:
+    """Notes this thread's writes in `journal`."""
+    _thread.journals += (journal,)
+    _open.append(journal)
     try:
-        with _patch:
+        with contextlib.ExitStack() as patches:
+            for patch in _PATCHES:
+                patches.enter_context(patch)
             yield
     finally:
-        _thread.journal = previous
+        _open.remove(journal)
+        _thread.journals = _thread.journals[:-1]

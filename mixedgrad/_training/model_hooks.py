@@ -12,53 +12,13 @@ import tensorflow as tf
 
 from mixedgrad import _tape_options
 from mixedgrad._dtypes import widen
-from mixedgrad._tf import keras_internals
-from mixedgrad._training import compiled_replicas, step
-from mixedgrad._training.optimizer import LossScaleOptimizer
+from mixedgrad._tf import distribution, keras_internals
+from mixedgrad._training import compiled_replicas, logs, step
+from mixedgrad._training.forwarding import WithExtras
+from mixedgrad._training.optimizer import masters_in_step
+from mixedgrad._training.wrapping import bring_optimizer
 
 Method = Callable[..., Any]
-
-
-def _replacement_for(model: keras.Model) -> LossScaleOptimizer | None:
-    old = getattr(model, "optimizer", None)
-    if not isinstance(old, keras.optimizers.Optimizer) or isinstance(old, LossScaleOptimizer):
-        return None
-    if isinstance(old, keras.optimizers.LossScaleOptimizer):
-        new = LossScaleOptimizer(
-            old.inner_optimizer, old.initial_scale, old.dynamic_growth_steps, name=old.name
-        )
-        if old.built:
-            new.dynamic_scale.assign(old.dynamic_scale.numpy())
-            new.step_counter.assign(old.step_counter.numpy())
-        return new
-    dtypes = {layer.compute_dtype for layer in keras_internals.all_layers(model)}
-    # Keras would have wrapped this one itself, but for `auto_scale_loss=False`.
-    declined = model.dtype_policy.name == "mixed_float16" or getattr(
-        model, "_mixedgrad_unscaled", False
-    )
-    if declined or dtypes.isdisjoint({"float16", "bfloat16"}) or len(_optimizers_held(model)) > 1:
-        return None
-    if old.loss_scale_factor is not None:
-        return LossScaleOptimizer(old, old.loss_scale_factor, dynamic=False)
-    # A step of the user's own may never call `scale_loss`, since Keras didn't wrap its optimizer.
-    if "float16" in dtypes and type(model).train_step is keras.Model.train_step:
-        return LossScaleOptimizer(old)
-    return LossScaleOptimizer(old, 1, dynamic=False)
-
-
-def _optimizers_held(model: keras.Model) -> set[int]:
-    return {id(v) for v in vars(model).values() if isinstance(v, keras.optimizers.Optimizer)}
-
-
-def bring_optimizer(model: keras.Model) -> None:
-    """Under a half policy, puts our optimizer in place of the compiled one, with its state."""
-    with model.distribute_strategy.scope():
-        new = _replacement_for(model)
-        if new is None:
-            return
-        if new.inner_optimizer.built:
-            new.build(keras_internals.built_variables(new.inner_optimizer))
-    keras_internals.replace_optimizer(model, new)
 
 
 def _compile(original: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
@@ -71,6 +31,7 @@ def _compile(original: Method, model: keras.Model, *args: Any, **kwargs: Any) ->
     keras_internals.set_untracked(model, "_mixedgrad_compiles_replicas", by_replica)
     if not kwargs.get("auto_scale_loss", True) or hasattr(model, "_mixedgrad_unscaled"):
         model._mixedgrad_unscaled = not kwargs.get("auto_scale_loss", True)
+    step.drop_ledger(model)
     bring_optimizer(model)
     return result
 
@@ -98,7 +59,7 @@ def _make_function(original: Method, model: keras.Model, step_function: step.Ste
         function = original(lambda data: tf.nest.map_structure(_with_leading_axis, run(data)))
     else:
         function = original(run)
-    return step.with_skip_limit(model, function) if training else function
+    return step.with_reports(model, function) if training else function
 
 
 def _with_leading_axis(value: Any) -> tf.Tensor:
@@ -124,11 +85,47 @@ def _maybe_symbolic_build(
         keras_internals.build_from_batch(model, strategy.experimental_local_results(batch)[0])
 
 
-def _get_metrics_result_or_logs(original: Method, model: keras.Model, logs: Any) -> Any:
-    if not isinstance(logs, dict):
-        return original(logs)
-    ours = {name: logs[name] for name in step.LOGGED if name in logs}
-    return original({name: value for name, value in logs.items() if name not in ours}) | ours
+def _get_metrics_result_or_logs(original: Method, model: keras.Model, last: Any) -> Any:
+    """Keras makes an epoch's logs with this, from those of its `last` step."""
+    ledger = step.ledger_of(model)
+    if ledger is None or not isinstance(last, dict) or last is not ledger.last_logs:
+        return original(last)  # As in `evaluate`.
+    ledger.report()
+    ours = {name: last[name] for name in ledger.logged}
+    theirs = original({name: value for name, value in last.items() if name not in ours})
+    counted = ledger.counted.numpy()
+    distribution.write(ledger.counted, 0)
+    return (theirs if counted else logs.as_nan(theirs)) | ours
+
+
+def _reset_metrics(original: Method, model: keras.Model) -> Any:
+    ledger = step.ledger_of(model)
+    if ledger is not None and ledger.counting:
+        distribution.write(ledger.counted, 0)
+    return original()
+
+
+def _train_on_batch(original: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    """Returns what Keras's does. A dictionary still answers for the guard's own logs."""
+    with step.withholding_logs() as withheld:
+        result = original(*args, **kwargs)
+    if isinstance(result, dict) and withheld:
+        return WithExtras(result, {name: float(value) for name, value in withheld.items()})
+    return result
+
+
+def _wrap_average_swap(original: Method) -> Method:
+    def swap_variables(callback: keras.callbacks.SwapEMAWeights) -> None:
+        with masters_in_step(callback.model.optimizer):
+            original(callback)
+
+    return swap_variables
+
+
+def _with_callbacks(original: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    # `SwapEMAWeights` swaps what the inner optimizer updates, which may be the master weights.
+    with keras_internals.patch_average_swap(_wrap_average_swap):
+        return original(*args, **kwargs)
 
 
 def _aggregate_additional_loss(original: Method, model: keras.Model, loss: Any) -> Any:
@@ -143,4 +140,7 @@ HOOKS: dict[str, Method] = {
     "_make_function": _make_function,
     "_maybe_symbolic_build": _maybe_symbolic_build,
     "_get_metrics_result_or_logs": _get_metrics_result_or_logs,
+    "reset_metrics": _reset_metrics,
+    "train_on_batch": _train_on_batch,
+    **dict.fromkeys(("fit", "evaluate", "predict"), _with_callbacks),
 }

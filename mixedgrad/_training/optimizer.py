@@ -1,9 +1,12 @@
 """`LossScaleOptimizer`."""
 
+import contextlib
 import dataclasses
+import functools
+import inspect
 import numbers
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -13,27 +16,16 @@ from mixedgrad._dtypes import widen
 from mixedgrad._notices import warn_once
 from mixedgrad._tf import graphs, keras_internals
 from mixedgrad._tf.runtime import key_of, unconverted
-from mixedgrad._training import journal, masters, replicas, saved_state
+from mixedgrad._training import gradients, guard, journal, masters, replicas, saved_state
+from mixedgrad._training.forwarding import InnerOption, WithExtras, belongs_to_inner
+from mixedgrad._training.ledger import BAD_LOSS, HEALTHY, code_if
+from mixedgrad._training.spikes import Spikes
+from mixedgrad._training.tallies import COUNTERS, Tally
 
-_COUNTERS = ("step_counter", "skipped_steps", "consecutive_skips", "overflows")
 _OPTIONS = (
     *("name", "initial_scale", "dynamic_growth_steps", "dynamic"),
-    *("min_scale", "max_scale", "hysteresis", "max_consecutive_skips"),
+    *("min_scale", "max_scale", "hysteresis", "max_consecutive_skips", "spike_factor"),
 )
-
-
-class _InnerOption:
-    """An option that lives on the inner optimizer, and is read and set through the wrapper."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, wrapper: Any, owner: type) -> Any:
-        return self if wrapper is None else getattr(wrapper.inner_optimizer, self._name)
-
-    def __set__(self, wrapper: Any, value: Any) -> None:
-        if hasattr(wrapper, "inner_optimizer"):  # Not the defaults that Keras's constructor sets.
-            setattr(wrapper.inner_optimizer, self._name, value)
 
 
 class _Pending(threading.local):
@@ -42,6 +34,7 @@ class _Pending(threading.local):
     def __init__(self) -> None:
         self.losses: list[tf.Tensor] = []
         self.scaled: set[int] | None = None  # The keys of what `get_unscaled_gradients` was given.
+        self.apply_inner: Callable[..., None] | None = None  # If not the inner one's `apply`.
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
@@ -52,21 +45,17 @@ def _require(condition: bool, name: str, requirement: str, value: Any) -> None:
         raise ValueError(f"`{name}` must be {requirement}. Received: {name}={value!r}.")
 
 
-def _values(gradient: Any) -> tf.Tensor:
-    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
-
-
-def _keys(gradients: Sequence[Any]) -> set[int]:
-    return {key_of(each) for each in map(_values, gradients) if isinstance(each, tf.Tensor)}
+def _keys(grads: Sequence[Any]) -> set[int]:
+    return {key_of(each) for each in map(gradients.values_of, grads) if isinstance(each, tf.Tensor)}
 
 
 @keras.saving.register_keras_serializable("mixedgrad")
 class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     """Wraps any Keras optimizer: scales the loss, and skips steps that aren't finite.
 
-    A step is skipped if the loss, or the squared norm of a gradient after unscaling and summing
-    over replicas, is inf or NaN. Variables that are themselves float16 or bfloat16 are updated
-    through float32 master copies.
+    A step is skipped if the loss, or the gradients' squared norm after unscaling and summing over
+    replicas, is inf or NaN. Variables that are themselves float16 or bfloat16 are updated through
+    float32 master copies. The inner optimizer's attributes and methods work through the wrapper.
 
     >>> optimizer = LossScaleOptimizer(keras.optimizers.SGD(0.5))
     >>> w = keras.Variable(1.0)
@@ -86,25 +75,28 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         hysteresis: The scale halves only once this many steps were skipped since it last grew.
         max_consecutive_skips: An attached `fit` raises `FloatingPointError` after this many
             skips in a row. `None` lifts the limit.
+        spike_factor: If set, a step is also skipped when the gradients' global norm is over this
+            many times the recent typical one. 10 is a good start. `fit` then logs `gradient_norm`.
         name: The optimizer's name.
 
     Attributes:
         dynamic_scale: A variable: the present scale.
         skipped_steps: A variable: the number of steps skipped so far.
         consecutive_skips: A variable: the number skipped since the last good one.
+        gradient_norm: With `spike_factor`, a variable: the last step's unscaled global norm.
     """
 
     built: bool
     inner_optimizer: keras.optimizers.Optimizer
 
-    clipnorm = _InnerOption()
-    clipvalue = _InnerOption()
-    ema_momentum = _InnerOption()
-    ema_overwrite_frequency = _InnerOption()
-    global_clipnorm = _InnerOption()
-    gradient_accumulation_steps = _InnerOption()
-    use_ema = _InnerOption()
-    weight_decay = _InnerOption()
+    clipnorm = InnerOption()
+    clipvalue = InnerOption()
+    ema_momentum = InnerOption()
+    ema_overwrite_frequency = InnerOption()
+    global_clipnorm = InnerOption()
+    gradient_accumulation_steps = InnerOption()
+    use_ema = InnerOption()
+    weight_decay = InnerOption()
 
     def __init__(
         self,
@@ -117,6 +109,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         max_scale: float = 2**24,
         hysteresis: int = 1,
         max_consecutive_skips: int | None = 100,
+        spike_factor: float | None = None,
         name: str | None = None,
     ) -> None:
         plain = isinstance(inner_optimizer, keras.optimizers.Optimizer) and not isinstance(
@@ -147,8 +140,59 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         self.max_consecutive_skips = max_consecutive_skips
         self._create_own_variables()
         self._loss_was_scaled = False
+        # Whether a guarded step used the scale in another way. `None` until one has run.
+        self._scaled_by_hand: bool | None = None
+        self._calls_overrides = True
+        self._spikes: Spikes | None = None
+        self.spike_factor = spike_factor
         for attribute, value in (("_pending", _Pending()), ("_master_of", {}), ("_unloaded", None)):
             keras_internals.set_untracked(self, attribute, value)
+        self._forwards = True
+
+    def __getattr__(self, name: str) -> Any:
+        if not belongs_to_inner(self, name):
+            return object.__getattribute__(self, name)
+        value = getattr(self.inner_optimizer, name)
+        if not (inspect.ismethod(value) and self._master_of):
+            return value
+        return functools.wraps(value)(masters_in_step(self)(value))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and belongs_to_inner(self, name):
+            setattr(self.inner_optimizer, name, value)
+        elif name == "spike_factor":
+            self._set_spike_factor(value)
+        else:
+            super().__setattr__(name, value)
+
+    @property
+    def loss_scale_factor(self) -> float | None:
+        """A fixed scale, which is what a plain optimizer's factor becomes."""
+        fixed = not self.dynamic and self.initial_scale != 1
+        return self.initial_scale if fixed else self.inner_optimizer.loss_scale_factor
+
+    @loss_scale_factor.setter
+    def loss_scale_factor(self, factor: float | None) -> None:
+        if vars(self).get("_forwards") and self._calls_overrides:
+            self.inner_optimizer.loss_scale_factor = factor
+
+    def _set_spike_factor(self, factor: float | None) -> None:
+        valid = factor is None or (isinstance(factor, numbers.Real) and 1 < factor < float("inf"))
+        _require(valid, "spike_factor", "None or a finite number above 1", factor)
+        keras_internals.set_untracked(self, "spike_factor", factor and float(factor))
+        if factor is None or self._spikes is not None:
+            return
+
+        @keras_internals.untracked
+        def add_variable(name: str, shape: tuple[int, ...]) -> keras.Variable:
+            return self.add_variable(shape, "zeros", "float32", "none", name=name)
+
+        with tf.init_scope(), keras_internals.strategy_of(self).scope():
+            self._spikes = Spikes(add_variable)
+        # As attributes, `tf.train.Checkpoint` finds them.
+        for name, variable in self._spikes.state.items():
+            setattr(self, name, variable)
+        self.gradient_norm = self._spikes.last_norm
 
     @keras_internals.untracked
     def _create_own_variables(self) -> None:
@@ -157,7 +201,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             self.dynamic_scale = self.add_variable(
                 (), scale, "float32", "none", name="dynamic_scale"
             )
-            for name in _COUNTERS:
+            for name in COUNTERS:
                 setattr(self, name, self.add_variable((), "zeros", "int", "none", name=name))
 
     def build(self, var_list: Sequence[Any]) -> None:
@@ -174,7 +218,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             self._master_of[keras_internals.variable_key(inner, variable)] = created[-1]
         self._masters = created
         if not inner.built:
-            with keras.name_scope(inner.name):
+            with tf.init_scope(), keras.name_scope(inner.name):
                 inner.build(self._updated(variables))
             inner.built = True
         keras_internals.set_built_variables(self, variables)
@@ -190,7 +234,11 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         old = self.inner_optimizer
         if self._unloaded is None:
             with tf.init_scope():
-                state = saved_state.State({}, [variable.numpy() for variable in old.variables])
+                # Before its first step it has nothing to carry, and a `fit` that raised may have
+                # left its slots half made.
+                stepped = keras_internals.raw_iterations(old).numpy() > 0
+                values = [variable.numpy() for variable in old.variables] if stepped else []
+            state = saved_state.State({}, values)
             keras_internals.set_untracked(self, "_unloaded", state)
         self.inner_optimizer = keras_internals.unbuilt_copy(old)
 
@@ -207,6 +255,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def scale_loss(self, loss: Any) -> tf.Tensor:
         """The loss times the scale, in float32 or wider. Differentiate this, then `apply`."""
         loss = widen(tf.convert_to_tensor(loss))
+        if self._calls_overrides:
+            loss = self.inner_optimizer.scale_loss(loss)
         self._loss_was_scaled = True
         self._pending.losses[:] = [loss]
         scale = tf.cast(self.dynamic_scale.value, loss.dtype)
@@ -223,7 +273,18 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def get_unscaled_gradients(self, grads: Sequence[Any]) -> list[Any]:
         """Divides out the scale, as in Keras 2. The next `apply` then doesn't do it again."""
         self._pending.scaled = (self._pending.scaled or set()) | _keys(grads)
-        return [self._unscale(gradient) for gradient in grads]
+        return list(map(self._unscale, grads)) if self._uses_scale() else list(grads)
+
+    def _uses_scale(self) -> bool:
+        """False if a guarded step takes no notice of a dynamic scale, which is then left out."""
+        step = guard.current()
+        if step is not None and self._scaled_by_hand is None:
+            self._scaled_by_hand = journal.key(self.dynamic_scale) in step.journal.used
+        return self._scales
+
+    @property
+    def _scales(self) -> bool:
+        return self._loss_was_scaled or self._scaled_by_hand is not False or not self.dynamic
 
     def _unscale(self, gradient: Any) -> Any:
         if gradient is None:
@@ -236,10 +297,20 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         return gradient * tf.cast(1 / self.dynamic_scale.value, gradient.dtype)
 
     @unconverted
-    def apply_gradients(self, grads_and_vars: Any) -> keras.Variable:
+    def apply_gradients(self, grads_and_vars: Any, *args: Any, **kwargs: Any) -> keras.Variable:
         """`apply`, for pairs of a gradient and its variable. Returns the step count."""
         pairs = list(grads_and_vars)
-        self.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs])
+
+        def apply_inner(grads: Sequence[Any], variables: Sequence[Any]) -> None:
+            pairs = list(zip(grads, variables, strict=True))
+            self.inner_optimizer.apply_gradients(pairs, *args, **kwargs)
+
+        # Through `apply`, which a subclass may override.
+        self._pending.apply_inner = apply_inner if self._calls_overrides else None
+        try:
+            self.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs])
+        finally:
+            self._pending.apply_inner = None
         return keras_internals.raw_iterations(self.inner_optimizer)
 
     @unconverted
@@ -247,24 +318,28 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         """Unscales the gradients and updates the variables, or skips the step."""
         if not len(grads):
             return
-        variables = self._variables_for(grads, trainable_variables)
-        step = journal.current()
-        with journal.writing_to(None):
-            if not self.built:
-                with keras.name_scope(self.name):
-                    self.build(variables)
-            if step is not None and step.covers_updates:
-                step.note([*variables, *self.inner_optimizer.variables, *self._masters])
-            healthy = self._loss_is_finite() & (True if step is None else step.state_is_finite())
-            applied = replicas.update_together(
-                lambda summed, agreed: self._update(summed, variables, agreed),
-                self._true_gradients(grads, variables),
-                variables,
-                [self.dynamic_scale, keras_internals.raw_iterations(self.inner_optimizer)],
-                healthy,
-            )
+        variables, step = self._variables_for(grads, trainable_variables), guard.current()
+        self._uses_scale()
+        if not self.built:
+            unheard = contextlib.nullcontext() if step is None else step.journal.paused()
+            with unheard, keras.name_scope(self.name):
+                self.build(variables)
         if step is not None:
-            step.add_verdict(applied)
+            step.adopt(tally_of(self))
+            step = step if step.journal.is_within_reach() else None
+        apply_inner = self._pending.apply_inner or self.inner_optimizer.apply
+        update = functools.partial(
+            replicas.update_together,
+            lambda summed, cause: self._update(summed, variables, cause, apply_inner),
+            self._true_gradients(grads, variables, step),
+            variables,
+            [self.dynamic_scale, keras_internals.raw_iterations(self.inner_optimizer)],
+        )
+        if step is None:
+            update(code_if(~self._loss_is_finite(), BAD_LOSS))
+        else:
+            cause = step.cause_so_far(self._loss_is_finite())
+            step.run_update(tally_of(self), variables, lambda: update(cause))
 
     def _variables_for(self, grads: Sequence[Any], given: Sequence[Any] | None) -> list[Any]:
         variables = keras_internals.built_variables(self) if given is None else list(given)
@@ -277,67 +352,56 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def _loss_is_finite(self) -> tf.Tensor:
         losses, self._pending.losses = self._pending.losses, []
-        # A loss from another graph, such as a finished loop's body, is out of reach.
-        here = [] if tf.executing_eagerly() else graphs.enclosing_graphs(graphs.current_graph())
-        usable = [x for x in losses if (x.graph in here if tf.is_symbolic_tensor(x) else not here)]
+        usable = filter(graphs.is_in_scope, losses)
         return tf.reduce_all([True, *(tf.reduce_all(tf.math.is_finite(x)) for x in usable)])
 
-    def _true_gradients(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+    def _true_gradients(
+        self, grads: Sequence[Any], variables: Sequence[Any], step: guard.Guard | None
+    ) -> list[Any]:
         scaled, self._pending.scaled = self._pending.scaled, None
         # Someone who unscaled only to look at the gradients passes the scaled ones here.
-        unscaled = scaled is not None and scaled.isdisjoint(_keys(grads))
-        if not self._loss_was_scaled and (self.dynamic or self.initial_scale != 1):
-            warn_once(
-                "LossScaleOptimizer divides gradients by its scale, but scale_loss was never "
-                f"called, so updates are about {self.initial_scale:g} times too small. "
-                "Differentiate optimizer.scale_loss(loss), computed inside the tape."
-            )
+        if not self._scales or (scaled is not None and scaled.isdisjoint(_keys(grads))):
+            return list(grads)
+        if self.dynamic or self.initial_scale != 1:
+            if not (self._loss_was_scaled or self._scaled_by_hand):
+                warn_once(
+                    "LossScaleOptimizer divides gradients by its scale, but scale_loss was never "
+                    f"called, so updates are about {self.initial_scale:g} times too small. "
+                    "Differentiate optimizer.scale_loss(loss), computed inside the tape. To clip "
+                    "or otherwise use the gradients, take get_unscaled_gradients of them first."
+                )
+            if step is not None:
+                step.look_for_clipping(grads, variables, tally_of(self).scale())
         return [
-            gradient
-            if unscaled or getattr(variable, "overwrite_with_gradient", False)
-            else self._unscale(gradient)
+            gradient if gradients.is_overwritten(variable) else self._unscale(gradient)
             for gradient, variable in zip(grads, variables, strict=True)
         ]
 
-    def _is_usable(self, gradient: Any) -> tf.Tensor:
-        values = widen(tf.convert_to_tensor(_values(gradient)))
-        values = tf.abs(values) if values.dtype.is_complex else values
-        if self.clipvalue:
-            return tf.reduce_all(tf.math.is_finite(values))
-        # A finite gradient whose square overflows would leave Adam's second moment inf for good.
-        return tf.math.is_finite(tf.nn.l2_loss(values))
-
-    def _update(self, grads: Sequence[Any], variables: list[Any], healthy: tf.Tensor) -> tf.Tensor:
-        good = tf.reduce_all([healthy, *(self._is_usable(g) for g in grads if g is not None)])
-        pairs = self._master_pairs(variables)
+    def _update(
+        self,
+        grads: Sequence[Any],
+        variables: list[Any],
+        cause: tf.Tensor,
+        apply_inner: Callable[[Sequence[Any], Sequence[Any]], Any],
+    ) -> guard.Verdict:
+        tally, is_clipped = tally_of(self), gradients.is_clipped_by(self.inner_optimizer)
+        whole = list(grads)
+        if is_clipped or tally.spikes is not None:
+            whole = list(map(gradients.merged, grads, variables))
+        health = gradients.examine(whole, variables, values_are_clipped=bool(self.clipvalue))
+        usable, spike = (cause == HEALTHY) & ~health.unusable, tf.constant(False)
+        if tally.spikes is not None and self.spike_factor is not None:
+            spike = tally.spikes.judge(health.norm(), self.spike_factor, usable)
+        applied, pairs = usable & ~spike, self._master_pairs(variables)
 
         def step() -> None:
             masters.refresh(pairs)
-            self.inner_optimizer.apply(list(map(widen, grads)), self._updated(variables))
+            apply_inner(list(map(widen, whole if is_clipped else grads)), self._updated(variables))
             masters.publish(pairs)
 
-        tf.cond(good, step, lambda: None)
-        self._adapt_scale(good)
-        return good
-
-    def _adapt_scale(self, good: tf.Tensor) -> None:
-        skipped = tf.cast(~good, self.skipped_steps.dtype)
-        self.skipped_steps.assign(self.skipped_steps.value + skipped)
-        self.consecutive_skips.assign((self.consecutive_skips.value + 1) * skipped)
-        if not self.dynamic:
-            return
-        streak = (self.step_counter.value + 1) * (1 - skipped)
-        overflows = tf.minimum(self.overflows.value + skipped, self.hysteresis)
-        grow = streak >= self.dynamic_growth_steps
-        factor = tf.where(grow, 2.0, tf.where(~good & (overflows >= self.hysteresis), 0.5, 1.0))
-        floor = min(self.min_scale, self.initial_scale)
-        ceiling = max(self.max_scale, self.initial_scale)
-        self.dynamic_scale.assign(
-            tf.clip_by_value(self.dynamic_scale.value * factor, floor, ceiling)
-        )
-        kept = tf.cast(~grow, streak.dtype)
-        self.step_counter.assign(streak * kept)
-        self.overflows.assign(overflows * kept)
+        tf.cond(applied, step, lambda: None)
+        tally.count(applied=applied, skipped=~applied, overflowed=~usable, spiked=spike)
+        return guard.Verdict(cause, health.unusable, health.worst, spike)
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         """As on the inner optimizer."""
@@ -345,12 +409,13 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Overwrites the variables with their moving averages, if `use_ema` is set."""
-        if self.built and self.use_ema:
-            self.inner_optimizer.finalize_variable_values(self._updated(var_list))
-            masters.publish(self._master_pairs(var_list))
+        if self.inner_optimizer.built:
+            with masters_in_step(self):
+                self.inner_optimizer.finalize_variable_values(self._updated(var_list))
 
     def _state(self) -> saved_state.State:
-        own = {name: getattr(self, name) for name in ("dynamic_scale", *_COUNTERS)}
+        own = {name: getattr(self, name) for name in ("dynamic_scale", *COUNTERS)}
+        own |= {} if self._spikes is None else self._spikes.state
         return saved_state.State(
             own, self.inner_optimizer.variables, list(self._master_of.values())
         )
@@ -361,8 +426,10 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         return [*state.own.values(), *state.masters, *state.inner]
 
     def set_weights(self, weights: Sequence[Any]) -> None:
-        """Assigns a value to each of `variables`."""
+        """Assigns a value to each of `variables`, or to each of the inner optimizer's."""
         state = self._state()
+        if len(weights) == len(state.inner):
+            state = saved_state.State({}, state.inner)
         own, end = len(state.own), len(state.own) + len(state.masters)
         given = saved_state.State(
             dict(zip(state.own, weights, strict=False)), weights[end:], weights[own:end]
@@ -391,10 +458,32 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def get_config(self) -> dict[str, Any]:
         inner = keras.saving.serialize_keras_object(self.inner_optimizer)
-        return {"inner_optimizer": inner} | {name: getattr(self, name) for name in _OPTIONS}
+        own = {"inner_optimizer": inner} | {name: getattr(self, name) for name in _OPTIONS}
+        return WithExtras(own, inner["config"])
 
     @classmethod
     def from_config(
         cls, config: dict[str, Any], custom_objects: Any = None
     ) -> "LossScaleOptimizer":
         return super().from_config(dict(config), custom_objects)
+
+
+def tally_of(optimizer: LossScaleOptimizer) -> Tally:
+    spikes = None if optimizer.spike_factor is None else optimizer._spikes
+    return Tally(optimizer, spikes, optimizer._scales)
+
+
+def bypass_inner_overrides(optimizer: LossScaleOptimizer) -> None:
+    """As Keras's wrapper does, which calls neither `apply_gradients` nor `scale_loss` inside it."""
+    optimizer._calls_overrides = False
+
+
+@contextlib.contextmanager
+def masters_in_step(optimizer: Any) -> Iterator[None]:
+    """For code that changes the inner optimizer's variables, and takes them for the model's."""
+    pairs = []
+    if isinstance(optimizer, LossScaleOptimizer):
+        pairs = optimizer._master_pairs(keras_internals.built_variables(optimizer))
+    masters.refresh(pairs)
+    yield
+    masters.publish(pairs)

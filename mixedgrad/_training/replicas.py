@@ -6,15 +6,13 @@ device would, on its own copy of the sum and of the variables. Nothing else cros
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-import keras
 import tensorflow as tf
 
-from mixedgrad._tf import distribution, keras_internals
+from mixedgrad._tf import distribution
 
-# Takes the summed gradients, and whether every replica found its loss and state finite.
-Update = Callable[[Sequence[Any], tf.Tensor], tf.Tensor]
+_Result = TypeVar("_Result")
 
 
 def _wrap_merge_call(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -35,23 +33,32 @@ def _in_own_row(value: tf.Tensor, context: tf.distribute.ReplicaContext) -> tf.T
     return tf.stack([tf.where(tf.equal(own, i), value, tf.zeros_like(value)) for i in replicas])
 
 
-def _is_mirrored(variable: Any) -> bool:
-    is_wrapped = isinstance(variable, keras.Variable)
-    return distribution.has_local_copy(
-        keras_internals.stored_value(variable) if is_wrapped else variable
-    )
+def _first_cause(rows: tf.Tensor) -> tf.Tensor:
+    """The lowest code other than 0, which means healthy. So a bad loss comes before its effects."""
+    return tf.cast(tf.reduce_min(tf.where(rows > 0, rows, tf.reduce_max(rows))), tf.int64)
+
+
+def agreed_cause(cause: tf.Tensor) -> tf.Tensor:
+    """One replica's reason to skip, if any has one."""
+    context = tf.distribute.get_replica_context()
+    if context.num_replicas_in_sync == 1:
+        return cause
+    return _first_cause(context.all_reduce("SUM", _in_own_row(tf.cast(cause, "float32"), context)))
 
 
 def update_together(
-    update: Update,
+    update: Callable[[Sequence[Any], tf.Tensor], _Result],
     gradients: Sequence[Any],
     variables: Sequence[Any],
     counters: Sequence[Any],
-    healthy: tf.Tensor,
-) -> tf.Tensor:
-    """Runs `update` once for each copy of the `variables` and of the optimizer's `counters`."""
+    cause: tf.Tensor,
+) -> _Result:
+    """Runs `update` once for each copy of the `variables` and of the optimizer's `counters`.
+
+    It is given the summed gradients and the agreed `cause`, which travels with them.
+    """
     if not tf.distribute.has_strategy():
-        return update(gradients, healthy)
+        return update(gradients, cause)
     context = tf.distribute.get_replica_context()
     if context is None:
         raise ValueError(
@@ -62,19 +69,22 @@ def update_together(
     # float8's scales travel as gradients, and must suit the replica with the largest values.
     scales = {i for i in present if getattr(variables[i], "overwrite_with_gradient", False)}
     local = [_in_own_row(each, context) if i in scales else each for i, each in present.items()]
-    local.append(tf.cast(~healthy, tf.float32))
+    local.append(_in_own_row(tf.cast(cause, tf.float32), context))
 
-    def from_sums(sums: Sequence[Any]) -> tf.Tensor:
+    def from_sums(sums: Sequence[Any]) -> _Result:
         totals = dict(zip(present, sums, strict=False))
         totals.update({index: tf.reduce_max(totals[index], 0) for index in scales})
         with _already_merged:
-            return update([totals.get(index) for index in range(len(gradients))], sums[-1] == 0)
+            summed = [totals.get(index) for index in range(len(gradients))]
+            return update(summed, _first_cause(sums[-1]))
 
-    def once_for_all(strategy: tf.distribute.Strategy, *per_replica: Any) -> tf.Tensor:
+    def once_for_all(strategy: tf.distribute.Strategy, *per_replica: Any) -> _Result:
         sums = strategy.extended.batch_reduce_to("SUM", [(each, each) for each in per_replica])
         return from_sums([strategy.experimental_local_results(each)[0] for each in sums])
 
-    if not all(map(_is_mirrored, (*variables, *counters))):  # As on a parameter server.
+    if not all(
+        map(distribution.has_local_copy, (*variables, *counters))
+    ):  # As on a parameter server.
         return context.merge_call(once_for_all, args=tuple(local))
     sums = context.all_reduce("SUM", local)
     return distribution.on_own_copies(context, lambda: from_sums(sums))

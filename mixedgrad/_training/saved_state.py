@@ -1,7 +1,8 @@
 """The optimizer's entry in a `.keras` or `.weights.h5` file.
 
 Format 1 has `format_version`, the wrapper's variables by name, `inner_<i>` for the inner
-optimizer's variables and `master_<i>` for the master weights. Keras's layouts are read too. They
+optimizer's variables and `master_<i>` for the master weights. Format 2 adds `recent_norms` and
+`spike_pressure`, and is written only with `spike_factor`. Keras's layouts are read too. They
 number the variables from "0": a plain optimizer's own, which its `LossScaleOptimizer` precedes
 with an unused step count and learning rate, its growth counter and its scale.
 """
@@ -13,7 +14,9 @@ from typing import Any
 import keras
 import numpy as np
 
-FORMAT_VERSION = 1
+from mixedgrad._training import spikes
+
+FORMAT_VERSION = 2
 _KERAS_WRAPPER_PREFIX = (None, None, "step_counter", "dynamic_scale")
 
 
@@ -27,7 +30,7 @@ class State:
 
 
 def write(store: Any, state: State) -> None:
-    store["format_version"] = np.int32(FORMAT_VERSION)
+    store["format_version"] = np.int32(1 if state.own.keys().isdisjoint(spikes.STATE) else 2)
     for name, value in state.own.items():
         store[name] = np.asarray(value)
     for prefix, values in (("inner", state.inner), ("master", state.masters)):
@@ -72,7 +75,7 @@ def restore(variables: State, saved: State, optimizer: keras.optimizers.Optimize
     pairs = [
         *zip(variables.inner, saved.inner, strict=False),
         *zip(variables.masters, saved.masters, strict=False),
-        *((variables.own[name], value) for name, value in saved.own.items()),
+        *((own, saved.own[name]) for name, own in variables.own.items() if name in saved.own),
     ]
     counts_match = unbuilt or len(saved.inner) == len(variables.inner)
     if not counts_match or any(tuple(v.shape) != np.shape(value) for v, value in pairs):

@@ -1,82 +1,131 @@
 """A model's own `train_step`, run on our tape and guarded against bad batches."""
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from mixedgrad._training import journal, missing_gradients, rebinding
-from mixedgrad._training.optimizer import LossScaleOptimizer
+from mixedgrad._tf import graphs, keras_internals
+from mixedgrad._tf.distribution import read
+from mixedgrad._tf.runtime import converted, unconverted
+from mixedgrad._training import guard, logs, missing_gradients, rebinding, wrapping
+from mixedgrad._training.ledger import Ledger
+from mixedgrad._training.optimizer import LossScaleOptimizer, tally_of
+from mixedgrad._training.tallies import AnyTally, KerasTally
 
-LOGGED = ("loss_scale", "skipped_steps")
 Step = Callable[[Any], Any]
+_MOST_STEPS_UNSEEN = 100
 
 
-def guarding_optimizers(model: keras.Model) -> list[LossScaleOptimizer]:
-    """Those of our optimizers that the model holds as attributes, or in lists or dictionaries."""
-    held = [getattr(model, "optimizer", None)]
-    for value in vars(model).values():
-        if isinstance(value, dict):
-            held.extend(value.values())
-        else:
-            held.extend(value if isinstance(value, list | tuple) else [value])
-    return list({id(each): each for each in held if isinstance(each, LossScaleOptimizer)}.values())
+def ledger_of(model: keras.Model) -> Ledger | None:
+    return getattr(model, "_mixedgrad_ledger", None)
 
 
-def _guarded(
-    model: keras.Model, step: Step, data: Any, optimizers: list[LossScaleOptimizer]
-) -> Any:
-    writes = journal.Journal(covers_updates=len(optimizers) > 1)
-    with journal.writing_to(writes):
-        logs = step(data)
-    writes.undo_if_skipped(model.metrics_variables)
-    if not isinstance(logs, dict):
-        return logs
-    # The step read its metrics before they were restored.
-    restored = {name: value for name, value in model.get_metrics_result().items() if name in logs}
-    # A GAN also holds the default optimizer of `compile`, which it never uses.
-    optimizers = [optimizer for optimizer in optimizers if optimizer.built] or optimizers
-    scale = tf.reduce_min([optimizer.dynamic_scale.value for optimizer in optimizers])
-    skipped = tf.reduce_max([optimizer.skipped_steps.value for optimizer in optimizers])
-    return logs | restored | dict(zip(LOGGED, (scale, tf.cast(skipped, tf.float32)), strict=True))
+def drop_ledger(model: keras.Model) -> None:
+    keras_internals.set_untracked(model, "_mixedgrad_ledger", None)
+
+
+def _lasting_ledger(model: keras.Model) -> Ledger:
+    ledger = ledger_of(model)
+    if ledger is None:
+        with tf.init_scope(), model.distribute_strategy.scope():
+            idle = keras.optimizers.SGD(name="idle")
+            ledger = Ledger(tally_of(LossScaleOptimizer(idle, 1, dynamic=False, name="spare")))
+        keras_internals.set_untracked(model, "_mixedgrad_ledger", ledger)
+    ledger.used, ledger.counting, ledger.logged = {}, [], ()
+    return ledger
+
+
+def _metrics(model: keras.Model) -> list[keras.Metric]:
+    """With those of the models inside it, which `model.metrics` leaves out."""
+    found = (metric for each in wrapping.models_within(model) for metric in each.metrics)
+    return list({id(metric): metric for metric in found}.values())
+
+
+def _tallies(model: keras.Model) -> list[AnyTally]:
+    return [
+        tally_of(each) if isinstance(each, LossScaleOptimizer) else KerasTally(each)
+        for each in wrapping.optimizers_within(model)
+        if isinstance(each, keras.optimizers.LossScaleOptimizer) and hasattr(each, "dynamic_scale")
+    ]
+
+
+def _guarded(model: keras.Model, ledger: Ledger, step: Callable[[], Any]) -> Any:
+    watch = guard.Guard(
+        ledger,
+        held=lambda: _tallies(model),
+        metrics=lambda: [variable for each in _metrics(model) for variable in each.variables],
+        standard=wrapping.has_standard_step(model),
+    )
+    with guard.watching(watch), logs.tracing_results(_metrics(model)) as origins:
+        reported = step()
+        skipped = watch.finish()
+    for effect in sorted(watch.journal.effects):
+        ledger.warn_once(
+            f"A skipped step restores every variable, but not {effect}. skipped_steps makes no "
+            "claim about that: keep such state in a variable, or check it yourself."
+        )
+    if not isinstance(reported, dict):
+        return reported
+    # Until a step counts, the metrics are empty. Then the batch's own values stand, as on stock.
+    restored = skipped & (read(ledger.counted) > 0)
+    reported = logs.without_the_step(reported, restored, _metrics(model), origins, watch.journal)
+    ours = {name: each for name, each in logs.of_the_guard(ledger).items() if name not in reported}
+    ledger.logged = tuple(ours)
+    return reported | ours
 
 
 def on_our_tape(model: keras.Model, step: Step) -> Step:
+    """A decorated step is traced anew, and guarded from inside: its old traces are not ours."""
+    ledger = _lasting_ledger(model)
+    body = graphs.undecorated(model, "train_step")
+
+    @unconverted
     def train_step(data: Any) -> Any:
-        optimizers = guarding_optimizers(model)
-        with rebinding.on_this_thread(), missing_gradients.explained(model):
-            return _guarded(model, step, data, optimizers) if optimizers else step(data)
+        run = step if body is None else converted(body)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(rebinding.on_this_thread())
+            stack.enter_context(missing_gradients.explained(model))
+            if wrapping.is_guarded(model):
+                return _guarded(model, ledger, lambda: run(data))
+            return run(data)
 
-    return train_step
+    return train_step if body is None else graphs.decorated_like(step, train_step)
 
 
-def with_skip_limit(model: keras.Model, train_function: Step) -> Step:
-    """Raises after too many skips in a row. It waits for the device only when that can be so."""
-    safe_steps = 0
+_withheld = contextvars.ContextVar[dict[str, Any] | None]("withheld", default=None)
+
+
+@contextlib.contextmanager
+def withholding_logs() -> Iterator[dict[str, Any]]:
+    """Moves the guard's own logs from what the next step returns to this dictionary."""
+    withheld: dict[str, Any] = {}
+    token = _withheld.set(withheld)
+    try:
+        yield withheld
+    finally:
+        _withheld.reset(token)
+
+
+def with_reports(model: keras.Model, train_function: Step) -> Step:
+    """Warns and raises about skips. In `fit` it waits for the device only now and then."""
+    ledger, safe_steps = _lasting_ledger(model), 0
 
     def checked(iterator: Any) -> Any:
         nonlocal safe_steps
-        logs = train_function(iterator)
+        reported, withheld = train_function(iterator), _withheld.get()
+        if not ledger.counting:
+            return reported
         safe_steps -= model.steps_per_execution
-        if safe_steps <= 0:
-            safe_steps = min(map(_skips_left, guarding_optimizers(model)), default=2**62)
-        return logs
+        if safe_steps <= 0 or withheld is not None:
+            safe_steps = min(ledger.report(), _MOST_STEPS_UNSEEN)
+        if withheld is None:
+            ledger.last_logs = reported
+        else:
+            withheld |= {name: reported.pop(name) for name in ledger.logged}
+        return reported
 
     return checked
-
-
-def _skips_left(optimizer: LossScaleOptimizer) -> int:
-    if optimizer.max_consecutive_skips is None:
-        return 2**62
-    skips = int(optimizer.consecutive_skips.numpy())
-    if skips >= optimizer.max_consecutive_skips:
-        raise FloatingPointError(
-            f"Training needs finite steps. Received: {skips} in a row with an inf or NaN, at a "
-            f"loss scale of {float(optimizer.dynamic_scale.numpy()):g}. They were skipped, and the "
-            "model is as it was after its last good step. Likely causes: inf or NaN in the data or "
-            "the labels, activations that overflow half precision (mixedgrad.diagnose names the "
-            "layer), a log, root or division at 0 (GradientTape(check_numerics=True) names the "
-            "op), or too high a learning rate. max_consecutive_skips=None lifts this limit."
-        )
-    return optimizer.max_consecutive_skips - skips

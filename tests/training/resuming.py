@@ -1,5 +1,6 @@
 """The halves of the runs in test_resume.py. As a program, it is the process that resumes."""
 
+import functools
 import pathlib
 import sys
 
@@ -11,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 import mixedgrad as mg
-from tests.training.models import attached, batches, fit, poisoned
+from tests.training.models import attached, batches, classifier, fit, poisoned
 
 KINDS = ("mixed", "masters")
 WAYS = ("keras", "weights", "checkpoint", "backup")
@@ -22,11 +23,12 @@ def new_model(kind):
     inner = keras.optimizers.Adam(0.01, gradient_accumulation_steps=4)
     optimizer = mg.LossScaleOptimizer(inner, 2**8, dynamic_growth_steps=2, hysteresis=2)
     if kind == "masters":
+        optimizer.spike_factor = 10
         return attached("float16", optimizer)
     return attached("mixed_float16", optimizer, penalty=mg.layers.JacobianPenalty)
 
 
-def fixture_model():
+def fixture_model(**options):
     """Half variables, a penalty and our optimizer: everything that has saved state."""
 
     def penalties(layer):
@@ -34,9 +36,8 @@ def fixture_model():
         layer = mg.layers.GradientPenalty(layer, 0.5, one_sided=True, every=2, name="gradient")
         return mg.layers.JacobianPenalty(layer, 0.25, seed=3, name="jacobian")
 
-    return attached(
-        "float16", mg.LossScaleOptimizer(keras.optimizers.SGD(0.01, 0.9), 2**6), penalty=penalties
-    )
+    optimizer = mg.LossScaleOptimizer(keras.optimizers.SGD(0.01, 0.9), 2**6, **options)
+    return attached("float16", optimizer, penalty=penalties)
 
 
 def outcome(model):
@@ -83,18 +84,30 @@ def second_half(kind, way, folder):
     np.savez(folder / f"{way}.npz", *outcome(model))
 
 
-def soak_data():
-    clean, random = batches(1900), np.random.default_rng(0)
-    dirty = list(clean)
-    for index, position in enumerate(random.integers(0, 1900, 100)):
-        dirty.insert(position, poisoned(clean[position], [np.inf, np.nan, 1e5][index % 3]))
+def soak_data(outlier):
+    """1,900 clean batches with one-hot labels, and the same with 100 bad ones among them."""
+    clean = [(x, np.eye(10, dtype="float32")[y]) for x, y in batches(1900)]
+    spoilers = [*(functools.partial(poisoned, value=v) for v in (np.inf, np.nan, 1e5)), outlier]
+    dirty, random = list(clean), np.random.default_rng(0)
+    for index, position in enumerate(random.integers(10, 1900, 100)):  # After the warm-up.
+        dirty.insert(position, spoilers[index % 4](clean[position]))
     return clean, dirty
+
+
+def with_outlying_label(batch):
+    return batch[0], poisoned(batch[::-1], 1e3)[0]
+
+
+def soak_model():
+    model = mg.attach(classifier("mixed_float16"))
+    model.compile(mg.LossScaleOptimizer(keras.optimizers.Adam(0.01), spike_factor=10), "mse")
+    return model
 
 
 def soak(part, folder):
     path = folder / "soak.keras"
-    model = mg.attach(keras.saving.load_model(path)) if part else attached()
-    fit(model, soak_data()[1][part * 700 : (part + 1) * 700])
+    model = mg.attach(keras.saving.load_model(path)) if part else soak_model()
+    fit(model, soak_data(with_outlying_label)[1][part * 700 : (part + 1) * 700])
     model.save(path)
 
 

@@ -17,6 +17,7 @@ from tests.training.models import (
     compiled,
     fit,
     poisoned,
+    skipping,
     state,
 )
 
@@ -144,7 +145,8 @@ def test_skipped_steps_leave_no_trace(policy, value, mode):
 
     clean = batches(4)
     bad = poisoned(clean[0], value)
-    history, ours = train([bad, *clean[:3], bad, clean[3], bad])
+    with skipping("(the loss|inf or NaN in)"):
+        history, ours = train([bad, *clean[:3], bad, clean[3], bad])
     expected_history, expected = train(clean)
     assert_same(ours, expected)
     assert (history["skipped_steps"], expected_history["skipped_steps"]) == ([3], [0])
@@ -160,7 +162,8 @@ def test_fit_gives_up_after_too_many_skips_with_the_model_intact():
     model = attached(
         optimizer=mg.LossScaleOptimizer(keras.optimizers.Adam(), max_consecutive_skips=5)
     )
-    fit(model, [clean[0], *[bad] * 4, clean[1]])
+    with skipping():
+        fit(model, [clean[0], *[bad] * 4, clean[1]])
     before = model.get_weights()
     with pytest.raises(FloatingPointError, match=r"5 in a row.*Likely causes"):
         fit(model, [bad] * 20)
@@ -200,7 +203,8 @@ def test_two_optimizers_skip_together():
         return history["skipped_steps"], values([*model.weights, *slots])
 
     clean = batches(3)
-    skipped, ours = train([poisoned(clean[0], np.nan), *clean])
+    with skipping():
+        skipped, ours = train([poisoned(clean[0], np.nan), *clean])
     assert skipped == [1]
     assert_same(ours, train(clean)[1])
 

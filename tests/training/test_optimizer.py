@@ -5,7 +5,15 @@ import tensorflow as tf
 
 import mixedgrad as mg
 from tests.support import assert_close, normal, values
-from tests.training.models import assert_same, batches, classifier, compiled, fit, poisoned
+from tests.training.models import (
+    assert_same,
+    batches,
+    classifier,
+    compiled,
+    fit,
+    poisoned,
+    skipping,
+)
 
 optimizers = keras.optimizers
 BUILT_IN = sorted(
@@ -130,7 +138,9 @@ def test_every_built_in_optimizer_is_unchanged_by_wrapping(name, options):
         ]
         for index in range(5):
             with mg.GradientTape() as tape:
-                rows = tf.gather(table.value, [index % 4, 1])  # A sparse gradient.
+                # A sparse gradient. Keras clips a repeated row wrongly, so that has its own test.
+                clips = {"clipnorm", "clipvalue"} & options.keys()
+                rows = tf.gather(table.value, [index % 4, (index + 1) % 4 if clips else 1])
                 loss = optimizer.scale_loss(tf.reduce_sum(tf.sin(rows @ kernel + bias)))
             optimizer.apply(tape.gradient(loss, weights), weights)
         optimizer.finalize_variable_values(weights)
@@ -228,5 +238,30 @@ def test_a_multi_optimizer_is_unchanged_by_wrapping_and_skips_whole():
         return model.get_weights()
 
     clean = batches(3)
-    ours = train(mg.LossScaleOptimizer, [poisoned(clean[0], np.nan), *clean])
+    with skipping():
+        ours = train(mg.LossScaleOptimizer, [poisoned(clean[0], np.nan), *clean])
     assert_same(ours, train(lambda optimizer: optimizer, clean))
+
+
+def test_a_global_norm_that_overflows_is_skipped(run):
+    optimizer = mg.LossScaleOptimizer(optimizers.SGD(global_clipnorm=1), 1, dynamic=False)
+    weights = [keras.Variable([1.0, 1.0]) for _ in range(20)]
+    optimizer.build(weights)
+    run(lambda g: optimizer.apply([g] * 20, weights), tf.constant([5e18, 5e18]))
+    assert_close(np.stack(values(weights)), np.ones([20, 2]))
+    assert optimizer.skipped_steps.numpy() == 1
+
+
+@pytest.mark.parametrize("option", ["clipnorm", "global_clipnorm", "clipvalue"])
+def test_a_row_that_is_gathered_several_times_is_clipped_as_a_whole(run, option):
+    optimizer = mg.LossScaleOptimizer(optimizers.SGD(1.0, **{option: 1.0}))
+    table = keras.Variable(np.zeros([3, 1], "float32"))
+    optimizer.build([table])
+
+    def update(rows):
+        with mg.GradientTape() as tape:
+            loss = optimizer.scale_loss(tf.reduce_sum(tf.gather(table.value, rows)))
+        optimizer.apply(tape.gradient(loss, [table]), [table])
+
+    run(update, tf.constant([1, 1, 1, 1]))
+    assert_close(table, [[0], [-1], [0]])

@@ -19,7 +19,7 @@ from tensorflow.python.ops import nccl_ops
 import mixedgrad as mg
 from mixedgrad._training import journal
 from tests.support import assert_close, mlp, values
-from tests.training import worker
+from tests.training import steps, worker
 from tests.training.models import (
     assert_same,
     attached,
@@ -29,6 +29,7 @@ from tests.training.models import (
     dataset,
     fit,
     poisoned,
+    skipping,
     state,
 )
 
@@ -107,7 +108,47 @@ def test_a_mirrored_skip_leaves_no_trace(strategy, policy):
         return state(model)
 
     clean = batches(2)
-    assert_same(train([clean[0], poisoned(clean[0], np.inf), clean[1]]), train(clean))
+    with skipping():
+        ours = train([clean[0], poisoned(clean[0], np.inf), clean[1]])
+    assert_same(ours, train(clean))
+
+
+@pytest.mark.parametrize(
+    ("cls", "eager"),
+    [(steps.GAN, False), (steps.GAN, True), (steps.Twice, False), (steps.Diffusion, False)],
+)
+def test_one_replicas_bad_batch_takes_back_every_copy_of_all_that_a_step_writes(
+    strategy, cls, eager
+):
+    def train(pairs):
+        with strategy.scope():
+            model = mg.attach(steps.built(cls, "mixed_bfloat16", run_eagerly=eager))
+        skipped = fit(model, pairs)["skipped_steps"]
+        copies = [copy for v in model.variables for copy in v.value.values]
+        return skipped, steps.everything(model) + values(copies)
+
+    clean = batches(2)
+    with skipping():
+        skipped, ours = train([clean[0], poisoned(clean[0], np.nan), clean[1]])
+    assert skipped == [1]
+    assert_same(ours, train(clean)[1])
+
+
+def test_replicas_agree_on_a_spike_that_one_of_them_saw(strategy):
+    def train(pairs):
+        with strategy.scope():
+            keras.utils.set_random_seed(0)
+            model = mg.attach(mlp(64, 1))
+            optimizer = mg.LossScaleOptimizer(keras.optimizers.SGD(0.01), spike_factor=10)
+            model.compile(optimizer, "mse")
+        fit(model, pairs)
+        kept = [v for v in (*model.variables, *optimizer.variables) if "skipped" not in v.name]
+        return values([copy for v in kept for copy in v.value.values])
+
+    clean = batches(20)
+    with skipping("spike"):
+        ours = train([*clean[:12], poisoned(clean[0], 1e3), *clean[12:]])
+    assert_same(ours, train(clean))
 
 
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
@@ -124,7 +165,8 @@ def test_jit_compile_compiles_each_replicas_passes(strategy, policy):
         return model
 
     clean = batches(2)
-    model = train([clean[0], poisoned(clean[0], np.inf), clean[1]], True)
+    with skipping("(the loss|inf or NaN in)"):
+        model = train([clean[0], poisoned(clean[0], np.inf), clean[1]], True)
     assert_close(
         state(model), state(train(clean, False)), *[1e-4 if policy == "float32" else 0.02] * 2
     )
@@ -262,10 +304,11 @@ def test_a_skip_on_a_tpu_restores_every_cores_variable(strategy):
     variable = tpu_values.TPUMirroredVariable(strategy, copies, tf.VariableAggregation.NONE)
 
     def step():
-        writes = journal.Journal(covers_updates=False)
-        writes.note([variable])
-        writes.add_verdict(tf.constant(False))
-        writes.undo_if_skipped([])
+        writes = journal.Journal()
+        with journal.writing_to(writes):
+            tf.raw_ops.AssignAddVariableOp(resource=variable.handle, value=1.0)
+        (entry,) = writes.entries.values()
+        entry.restore(tf.constant(True))
 
     @tf.function(autograph=False)
     def replicated():
@@ -278,8 +321,26 @@ def test_a_skip_on_a_tpu_restores_every_cores_variable(strategy):
     assert [id(outer[x.ref()]) for x in handles.inputs] == [id(copy.handle) for copy in copies]
 
 
+def central_storage():
+    return tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"], "CPU:0")
+
+
+@pytest.mark.parametrize("cls", [steps.Supervised, steps.Twice])
+def test_variables_on_one_device_are_restored_and_counted_once(cls):
+    def train(pairs):
+        with central_storage().scope():
+            model = mg.attach(steps.built(cls, "mixed_float16"))
+        return fit(model, pairs)["skipped_steps"], steps.everything(model)
+
+    clean = batches(2)
+    with skipping():
+        skipped, ours = train([clean[0], poisoned(clean[0], np.nan), clean[1]])
+    assert skipped == [1]
+    assert_same(ours, train(clean)[1])
+
+
 def test_variables_on_one_device_are_updated_once():
-    strategy = tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"], "CPU:0")
+    strategy = central_storage()
     with strategy.scope():
         w, optimizer = (
             keras.Variable(1.0),
@@ -331,9 +392,10 @@ def test_two_workers_skip_together_and_resume_after_one_is_killed(tmp_path):
     with workers(tmp_path) as processes:
         assert [process.wait(240) for process in processes] == [0, 0]
     reference = worker.new_model()
-    expected = fit(
-        reference, worker.DATA, epochs=worker.EPOCHS, validation_data=dataset(worker.CLEAN)
-    )
+    with skipping():
+        expected = fit(
+            reference, worker.DATA, epochs=worker.EPOCHS, validation_data=dataset(worker.CLEAN)
+        )
     assert expected["skipped_steps"] == [1, 2, 3]
     for index in range(2):
         weights = list(np.load(tmp_path / f"weights{index}.npz").values())

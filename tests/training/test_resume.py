@@ -8,9 +8,19 @@ import pytest
 import tensorflow as tf
 
 import mixedgrad as mg
-from tests.support import assert_close, values
-from tests.training import resuming
-from tests.training.models import assert_same, attached, batches, classifier, compiled, fit, state
+from tests.support import values
+from tests.training import resuming, steps
+from tests.training.models import (
+    assert_same,
+    attached,
+    batches,
+    classifier,
+    compiled,
+    fit,
+    poisoned,
+    skipping,
+    state,
+)
 
 FIXTURES = pathlib.Path(__file__).parent / "saved"
 
@@ -21,7 +31,7 @@ def in_new_process(*arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Skipping variable loading")
+@pytest.mark.filterwarnings("ignore:Skipping variable loading", "ignore:A training step was skip")
 def test_resuming_in_a_new_process_gives_the_weights_of_an_unbroken_run(tmp_path):
     for kind in resuming.KINDS:
         resuming.first_half(kind, tmp_path / kind)
@@ -36,13 +46,34 @@ def test_resuming_in_a_new_process_gives_the_weights_of_an_unbroken_run(tmp_path
 
 @pytest.mark.slow
 def test_a_soak_with_poisoned_batches_and_two_restarts_ends_as_a_clean_run(tmp_path):
-    clean, dirty = resuming.soak_data()
+    clean, dirty = resuming.soak_data(resuming.with_outlying_label)
     for part in range(3):
         in_new_process(resuming.__name__, tmp_path, part)
-    survivor, reference = keras.saving.load_model(tmp_path / "soak.keras"), attached()
+    survivor, reference = keras.saving.load_model(tmp_path / "soak.keras"), resuming.soak_model()
     fit(reference, clean)
     assert (len(dirty), survivor.optimizer.skipped_steps.numpy()) == (2000, 100)
-    assert_close(survivor.get_weights(), reference.get_weights(), rtol=0, atol=1e-3)
+    assert_same(survivor.get_weights(), reference.get_weights())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapped", [True, False], ids=["with spike_factor", "plain optimizers"])
+def test_a_gans_soak_ends_as_a_clean_run(wrapped):
+    def optimizer():
+        adam = keras.optimizers.Adam(1e-3, 0.5)
+        return mg.LossScaleOptimizer(adam, spike_factor=10) if wrapped else adam
+
+    def train(pairs):
+        options = {"jit_compile": True, "steps_per_execution": 50}
+        model = mg.attach(steps.built(steps.GAN, "mixed_float16", optimizer, **options))
+        return fit(model, pairs)["skipped_steps"], steps.everything(model)
+
+    # Plain optimizers know nothing of spikes.
+    clean, dirty = resuming.soak_data(lambda batch: poisoned(batch, 6e4 if wrapped else -np.inf))
+    with skipping("(the loss|spike)"):
+        skipped, survivor = train(dirty)
+    none, reference = train(clean)
+    assert (skipped, none) == ([100], [0])
+    assert_same(survivor, reference)
 
 
 @pytest.mark.slow
@@ -98,9 +129,44 @@ def test_a_model_saved_before_its_first_step_loads(tmp_path):
     assert_same(state(loaded), state(model))
 
 
+def test_a_model_with_its_own_compile_resumes_by_loading_the_file_as_weights(tmp_path):
+    """As keras-hub's tasks do, whose optimizers Keras doesn't load."""
+
+    class Task(keras.Sequential):
+        def compile(self, optimizer=None, **options):
+            super().compile(keras.optimizers.Adam(0.01), steps.cross_entropy, **options)
+
+    keras.config.set_dtype_policy("mixed_float16")
+    model = mg.attach(Task([keras.Input((64,)), keras.layers.Dense(10)]))
+    model.compile()
+    fit(model, batches(2))
+    model.save(tmp_path / "task.keras")
+    with pytest.warns(UserWarning, match="was not called as part of model loading"):
+        loaded = mg.attach(keras.saving.load_model(tmp_path / "task.keras", {"Task": Task}))
+    loaded.compile()
+    loaded.optimizer.build(loaded.trainable_variables)
+    loaded.load_weights(tmp_path / "task.keras")
+    for each in (model, loaded):
+        fit(each, batches(2))
+    assert_same(state(loaded), state(model))
+
+
 def test_a_newer_format_is_refused():
     with pytest.raises(ValueError, match="Upgrade mixedgrad"):
-        mg.LossScaleOptimizer(keras.optimizers.SGD()).load_own_variables({"format_version": 2})
+        mg.LossScaleOptimizer(keras.optimizers.SGD()).load_own_variables({"format_version": 3})
+
+
+def opened(file, **options):
+    if file.endswith(".keras"):
+        return mg.attach(keras.saving.load_model(FIXTURES / file))
+    model = resuming.fixture_model(**options)
+    model.optimizer.build(model.trainable_weights)
+    if file.endswith(".h5"):
+        model.load_weights(FIXTURES / file)
+    else:
+        checkpoint = tf.train.Checkpoint(model=model, optimizer=model.optimizer)
+        checkpoint.restore(str(FIXTURES / file)).expect_partial()
+    return model
 
 
 @pytest.mark.parametrize(
@@ -110,19 +176,33 @@ def test_files_from_the_first_release_open_whole(file):
     """Written with Keras 3.10. Never regenerate these files: add new ones beside them."""
     if "wrapper" in file:
         keras.config.set_dtype_policy("mixed_float16")  # Or Keras itself would drop the state.
-    if file.endswith(".keras"):
-        model = mg.attach(keras.saving.load_model(FIXTURES / file))
-    else:
-        model = resuming.fixture_model()
-        model.optimizer.build(model.trainable_weights)
-        if file.endswith(".h5"):
-            model.load_weights(FIXTURES / file)
-        else:
-            tf.train.Checkpoint(model=model, optimizer=model.optimizer).restore(
-                str(FIXTURES / file)
-            ).expect_partial()
+    model = opened(file)
     expected = np.load(FIXTURES / ("keras_wrapper.npz" if "wrapper" in file else "format1.npz"))
     assert_same(resuming.outcome(model), expected.values())
+
+
+@pytest.mark.parametrize("file", ["format2.keras", "format2.weights.h5", "format2-1"])
+def test_files_with_spike_state_open_whole(file):
+    """Written with Keras 3.10, after 12 good steps and a spike. Never regenerate these either."""
+    model = opened(file, spike_factor=10)
+    assert_same(resuming.outcome(model), np.load(FIXTURES / "format2.npz").values())
+    assert (model.optimizer.spike_factor, model.optimizer.spike_pressure.numpy()) == (10, 1)
+
+
+@pytest.mark.parametrize(("saved", "factor"), [("format1", 10), ("format2", None)])
+def test_spike_factor_can_be_turned_on_or_off_when_resuming(saved, factor):
+    model, twin = opened(f"{saved}.weights.h5", spike_factor=factor), opened(f"{saved}.keras")
+    assert_same(state(model), state(twin))
+    steps_before = model.optimizer.iterations.numpy()
+    assert ("gradient_norm" in fit(model, batches(1))) == bool(factor)
+    assert model.optimizer.iterations.numpy() == steps_before + 1
+
+
+def test_the_oldest_format_that_can_hold_the_state_is_written():
+    stores = [{}, {}]
+    for store, factor in zip(stores, (None, 10), strict=True):
+        mg.LossScaleOptimizer(keras.optimizers.SGD(), spike_factor=factor).save_own_variables(store)
+    assert [store["format_version"] for store in stores] == [1, 2]
 
 
 def test_install_recovers_the_state_that_keras_drops_from_its_own_wrappers_file():
