@@ -1,0 +1,229 @@
+"""A skipped step leaves no trace, whatever the step writes, and says why it was skipped."""
+
+import contextlib
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorflow.python import pywrap_tfe
+
+import mixedgrad as mg
+from mixedgrad._training import journal
+from tests.training import steps
+from tests.training.models import assert_same, batches, fit, poisoned, skipping
+from tests.training.steps import built, everything
+
+MODES = {"eager": {"run_eagerly": True}, "graph": {}, "xla": {"jit_compile": True}}
+every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+CLEAN = batches(4)
+BAD = poisoned(CLEAN[0], np.nan)
+DIRTY = [BAD, CLEAN[0], BAD, *CLEAN[1:], BAD]
+
+
+def assert_leaves_no_trace(make, cause="the loss", dirty=DIRTY):
+    model, reference = mg.attach(make()), mg.attach(make())
+    with skipping(cause):
+        history = fit(model, dirty)
+    expected = fit(reference, CLEAN)
+    assert_same(everything(model), everything(reference))
+    assert (history.pop("skipped_steps"), expected.pop("skipped_steps")) == ([len(dirty) - 4], [0])
+    return history, expected
+
+
+def _cells():
+    """Each step in each mode and policy. One cell of each runs with the quick tests."""
+    cells = [(mode, policy) for mode in MODES for policy in ("mixed_bfloat16", "mixed_float16")]
+    for index, cls in enumerate(steps.STEPS):
+        for position, (mode, policy) in enumerate(cells):
+            marks = () if position == index % len(cells) else pytest.mark.cells
+            if (position + position // 2 + index) % 2 or not marks:
+                yield pytest.param(cls, mode, policy, marks=marks)
+
+
+@pytest.mark.parametrize(("cls", "mode", "policy"), list(_cells()))
+def test_a_nan_batch_leaves_no_trace_in_a_step_of_ones_own(cls, mode, policy):
+    history, expected = assert_leaves_no_trace(lambda: built(cls, policy, **MODES[mode]))
+    if issubclass(cls, steps.Classifier):  # These are the last batch's own values.
+        assert np.isnan(history["loss"])
+    else:
+        assert history == expected
+
+
+class TracedCall(steps.Classifier):
+    def __init__(self):
+        super().__init__()
+        self.calls = tf.Variable(0.0, trainable=False)
+
+    @tf.function
+    def call(self, x, training=False):
+        self.calls.assign_add(float(training))
+        return self.network(x, training=training)
+
+
+class TracedUpdate(steps.Supervised):
+    update = tf.function(steps.Supervised.update)
+
+
+@every_mode
+@pytest.mark.parametrize("cls", [TracedCall, TracedUpdate])
+def test_what_a_function_that_was_traced_before_writes_is_restored(cls, mode):
+    def make():
+        model = mg.attach(built(cls, "mixed_bfloat16", **mode))
+        if cls is TracedCall:
+            model(tf.constant(CLEAN[0][0]), training=True)
+        else:
+            with mg.install():
+                model.update(*map(tf.constant, CLEAN[0]))
+        return model
+
+    assert_leaves_no_trace(make, "the loss" if cls is TracedCall else "gradient of a weight")
+
+
+def test_a_decorated_step_can_be_traced_again_and_leaves_the_stock_tape_behind(monkeypatch):
+    model = built(steps.Decorated, "mixed_float16")
+    fit(model, CLEAN)
+    monkeypatch.setattr(pywrap_tfe, "TFE_Py_TapeSetNew", None)
+    fit(mg.attach(model), CLEAN)
+    model.make_train_function(force=True)
+    fit(model, CLEAN)
+    model.run_eagerly, model.train_function = True, None
+    before = int(model.optimizer.iterations.numpy())
+    with skipping("the loss"):
+        assert fit(model, DIRTY)["skipped_steps"] == [3]
+    assert model.optimizer.iterations.numpy() == before + 4
+
+
+@pytest.mark.parametrize("wrapper", [keras.optimizers.LossScaleOptimizer, mg.LossScaleOptimizer])
+def test_a_gan_with_wrapped_optimizers_skips_whole_and_keeps_its_scales(wrapper):
+    make = lambda: built(steps.GAN, "mixed_float16", lambda: wrapper(steps.sgd()))
+    history, _ = assert_leaves_no_trace(make)
+    assert history["loss_scale"] == [2**15]
+
+
+@pytest.mark.parametrize("cls", [steps.GAN, steps.Accumulation])
+@pytest.mark.parametrize("wrapper", [keras.optimizers.LossScaleOptimizer, mg.LossScaleOptimizer])
+def test_a_scale_that_is_too_high_falls_until_the_step_trains(cls, wrapper):
+    model = built(cls, "mixed_float16", lambda: wrapper(steps.sgd(), 2.0**22))
+    # The sums that a step keeps by hand overflow before the optimizer can see it.
+    with skipping("inf or NaN in") if cls is steps.Accumulation else contextlib.nullcontext():
+        history = fit(mg.attach(model, rescale=False), CLEAN * 10)
+    assert 0 < history["skipped_steps"][0] < 20
+    assert history["loss_scale"][0] < 2**22
+
+
+class SpoilsLate(steps.Supervised):
+    """The loss and the gradients are fine, and only what is written after the update is not."""
+
+    def __init__(self):
+        super().__init__()
+        self.level = tf.Variable(0.0, trainable=False, name="level")
+
+    def update(self, x, y):
+        loss = super().update(tf.abs(x), y)
+        self.level.assign_add(tf.reduce_mean(tf.sqrt(x)))
+        return loss
+
+
+@every_mode
+def test_state_that_is_spoiled_after_the_update_takes_the_update_back(mode):
+    dirty = [*CLEAN[:2], poisoned(CLEAN[0], -1), *CLEAN[2:]]
+    make = lambda: built(SpoilsLate, "mixed_float16", **mode)
+    assert_leaves_no_trace(make, "inf or NaN in .*level", dirty)
+
+
+class RootOfBias(steps.Supervised):
+    def loss_on(self, x, y):
+        bias = self.network.layers[-1].bias
+        return super().loss_on(x, y) + tf.reduce_sum(tf.sqrt((bias + 9) * (1 + x[-1, 0])))
+
+
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
+def test_a_gradient_is_named_once_the_scale_cannot_explain_it(policy):
+    bad = poisoned(CLEAN[0], -1)
+    model = mg.attach(built(RootOfBias, policy))
+    if policy == "mixed_float16":
+        assert fit(model, [CLEAN[0], *[bad] * 15])["loss_scale"] == [1]  # And no warning so far.
+    with skipping(f"gradient of {model.network.layers[-1].bias.path} was") as warnings:
+        fit(model, [CLEAN[0], bad, BAD, bad], epochs=2)
+    assert len(warnings) == 1
+
+
+def test_a_model_with_plain_optimizers_alone_gives_up_too():
+    model = mg.attach(built(steps.GAN, "mixed_bfloat16"))
+    model.optimizer = None
+    before = model.get_weights()
+    with skipping("the loss"), pytest.raises(FloatingPointError, match="100 in a row"):
+        fit(model, [BAD] * 150)
+    assert_same(model.get_weights(), before)
+
+
+def test_skips_that_are_not_in_a_row_never_add_up_to_the_limit():
+    model = mg.attach(built(steps.GAN, "mixed_bfloat16"))
+    with skipping("the loss"):
+        assert fit(model, [BAD, CLEAN[0]] * 120)["skipped_steps"] == [120]
+
+
+@pytest.mark.parametrize("source", ["seeds", "random"])
+def test_a_draw_that_spoils_the_step_is_not_repeated_for_ever(source):
+    class Unlucky(steps.Diffusion):
+        def draw(self):
+            if source == "seeds":
+                return keras.random.uniform((), seed=self.seeds)
+            return self.random.uniform(())
+
+        def loss_on(self, x, y):
+            return steps.mean_square(self.denoiser(x)) / tf.abs(self.draw() - unlucky)
+
+    unlucky = built(Unlucky, "mixed_bfloat16").draw()
+    with skipping("the loss"):
+        assert fit(mg.attach(built(Unlucky, "mixed_bfloat16")), CLEAN * 8)["skipped_steps"] == [21]
+
+
+def _insert(model, x):
+    model.table.insert(tf.constant([1], "int64"), x[0, :1])
+
+
+@pytest.mark.parametrize(
+    ("effect", "name"),
+    [
+        (_insert, "a lookup table"),
+        (tf.function(_insert), "a lookup table"),
+        (lambda model, x: tf.numpy_function(model.seen, [x], []), "numpy_function"),
+    ],
+)
+def test_what_cannot_be_restored_is_announced_before_the_first_step(effect, name):
+    class Model(steps.Supervised):
+        def update(self, x, y):
+            effect(self, x)
+            return super().update(x, y)
+
+    model, seen = mg.attach(built(Model, "mixed_float16")), []
+    model.table = tf.lookup.experimental.MutableHashTable("int64", "float32", 0)
+    model.seen = lambda x: seen.append(x)
+    with pytest.raises(UserWarning, match=f"but not .*{name}"):  # Warnings are errors here.
+        fit(model, CLEAN)
+    assert (seen, model.table.size(), model.optimizer.iterations.numpy()) == ([], 0, 0)
+
+
+def test_a_host_call_and_a_table_that_is_only_read_need_no_announcement():
+    table = tf.lookup.experimental.MutableHashTable("int64", "int64", 3)
+
+    class Model(steps.Supervised):
+        def loss_on(self, x, y):
+            x = mg.host_call(np.negative, x, result_spec=tf.TensorSpec([16, 64]))
+            return super().loss_on(x, tf.reshape(table.lookup(tf.cast(y, "int64")), [16]))
+
+    assert fit(mg.attach(built(Model, "mixed_float16")), CLEAN)["skipped_steps"] == [0]
+
+
+@pytest.mark.parametrize(("cls", "copied"), [(steps.Supervised, False), (steps.Twice, True)])
+def test_weights_are_copied_only_if_an_update_may_have_to_be_taken_back(cls, copied, monkeypatch):
+    restored, restore = [], journal.Entry.restore
+    monkeypatch.setattr(
+        journal.Entry,
+        "restore",
+        lambda entry, when: restored.append(entry.before.shape) or restore(entry, when),
+    )
+    fit(mg.attach(built(cls, "mixed_bfloat16")), CLEAN)
+    assert ([64, 16] in restored, [] in restored) == (copied, True)
