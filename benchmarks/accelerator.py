@@ -98,8 +98,11 @@ def _step(model: keras.Model, batch: int, tape: Any) -> tuple[Callable[..., Any]
 
 
 def stablehlo(model: keras.Model, batch: int, tape: Any) -> str:
-    gradients, specs = _step(model, batch, tape)
-    function = tf.function(gradients, jit_compile=True, autograph=False)
+    return stablehlo_of(*_step(model, batch, tape))
+
+
+def stablehlo_of(step: Callable[..., Any], specs: list[Any]) -> str:
+    function = tf.function(step, jit_compile=True, autograph=False)
     text = function.experimental_get_compiler_ir(*specs)(stage="stablehlo")
     return re.sub(r'"?mhlo\.copy"?', lambda m: m[0].replace("mhlo.copy", "stablehlo.convert"), text)
 
