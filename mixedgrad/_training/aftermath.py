@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -18,21 +18,30 @@ _SKIPS_BEFORE_NEW_DRAWS = 20
 Conditions = dict[int, tf.Tensor]  # For some entries, by key: when a skip is to restore them.
 
 
+class Updates(NamedTuple):
+    """The keys of what a step's optimizers wrote, and the weights that they were given."""
+
+    written: set[int]
+    weights: list[Any]
+
+
 @dataclasses.dataclass(frozen=True)
 class Aftermath:
     """Of one step on one replica, whose cause is in the ledger. `standard`: it is Keras's own."""
 
     ledger: Ledger
     entries: Entries
-    standard: bool
+    updates: Updates
     metrics: Sequence[Any]
+    standard: bool
 
     def settle(self, skipped: tf.Tensor, left_alone: set[int]) -> None:
         if graphs.under_xla():  # Selects fuse, while a branch would make a GPU wait for the host.
             self._take_back(skipped, left_alone)
         else:
             tf.cond(skipped, lambda: self._take_back(None, left_alone), lambda: None)
-        write(self.ledger.counted, code_if(skipped, read(self.ledger.counted), 1))
+        for flag in (self.ledger.measured, self.ledger.counted):
+            write(flag, code_if(skipped, read(flag), 1))
         for tally in self.ledger.counting:  # The step may have applied none of them.
             in_a_row = tally.optimizer.consecutive_skips
             write(in_a_row, code_if(skipped, read(in_a_row), 0))
@@ -86,7 +95,8 @@ class Aftermath:
         optimizers = [tally.optimizer for tally in self.ledger.used.values()]
         weights = [v for each in optimizers for v in keras_internals.built_variables(each)]
         slots = [v for each in optimizers for v in each.variables]
-        spared, shapes = journal.keys([*weights, *slots, *self.metrics]), [w.shape for w in weights]
+        spared = journal.keys([*weights, *slots, *self.metrics]) | self.updates.written
+        shapes = [weight.shape for weight in (*weights, *self.updates.weights)]
         return {
             key: ~(refused & tf.reduce_all(entry.now() == 0))
             for key, entry in self.entries.items()

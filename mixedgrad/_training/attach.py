@@ -27,7 +27,8 @@ class _Hooked:
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The method as it would be without us. `inspect.signature` looks here too."""
-        return self._own or getattr(type(self._model), self._name).__get__(self._model)
+        cls = type(self._model)
+        return self._own or getattr(cls, self._name).__get__(self._model, cls)
 
     @unconverted
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

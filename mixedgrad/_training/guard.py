@@ -6,17 +6,21 @@ the usual step, where it has the last word, the weights and slots need no copy.
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import keras
 import tensorflow as tf
 
 from mixedgrad import _tape
-from mixedgrad._tf import graphs, resources
+from mixedgrad._tf import graphs, keras_internals, resources
 from mixedgrad._tf.distribution import read, write
+from mixedgrad._tf.private import Patch
+from mixedgrad._tf.runtime import unconverted
 from mixedgrad._training import gradients, journal, replicas
-from mixedgrad._training.aftermath import Aftermath
+from mixedgrad._training.aftermath import Aftermath, Updates
 from mixedgrad._training.ledger import BAD_LOSS, HEALTHY, Cause, Kind, Ledger, code_if
 from mixedgrad._training.tallies import AnyTally, Tally
 
@@ -57,6 +61,7 @@ class Guard:
         self._unchecked: dict[int, journal.Entry] = {}
         # While an `apply` has the last word: what it alone wrote, and so only if all was well.
         self._conditional: set[int] | None = None
+        self._updates, self._in_update = Updates(set(), []), False
         write(ledger.cause, HEALTHY)
 
     def _find(self, code: tf.Tensor) -> None:
@@ -98,9 +103,8 @@ class Guard:
         ]
         if state:
             causes = [Cause(Kind.STATE, resources.variable_name(each.handle)) for each in state]
-            spoiled = tf.stack(list(map(_is_spoiled, state)))
-            first = tf.gather(self._ledger.codes(causes), tf.argmax(tf.cast(spoiled, tf.int32)))
-            self._find(code_if(tf.reduce_any(spoiled), first))
+            codes = self._ledger.codes([*causes, Cause(Kind.NONE)])
+            self._find(tf.gather(codes, journal.first_spoiled(state)))
         for code in skips:
             self._find(code)
 
@@ -126,18 +130,54 @@ class Guard:
     def adopt(self, tally: Tally) -> None:
         self._ledger.used[id(tally.optimizer)] = tally
 
+    @contextlib.contextmanager
+    def _updating(self, variables: Sequence[Any]) -> Iterator[None]:
+        """What an optimizer writes from usable gradients needs no check of its own."""
+        self._unchecked |= self.journal.take_recent()
+        self._in_update = True
+        try:
+            yield
+        finally:
+            self._in_update = False
+        self._updates.written.update(self.journal.take_recent())
+        self._updates.weights.extend(variables)
+
+    def _blame(self, optimizer: Any, variables: Sequence[Any], position: tf.Tensor) -> tf.Tensor:
+        causes = [Cause(Kind.GRADIENT, _name(each), id(optimizer)) for each in variables]
+        return tf.gather(self._ledger.codes(causes), position)
+
+    def run_plain_update(
+        self, optimizer: Any, grads: Sequence[Any], variables: Sequence[Any], update: Any
+    ) -> Any:
+        """Runs Keras's own `apply`. To check its gradients is cheaper than to check its slots.
+
+        That is enough only for Keras's formulas in float32, whose results are then finite.
+        """
+        is_trusted = type(optimizer).__module__.startswith("keras.") and all(
+            tf.as_dtype(variable.dtype).size >= 4 for variable in variables
+        )
+        in_order = 0 < len(grads) == len(variables)
+        if self._in_update or not (is_trusted and in_order and self.journal.is_within_reach()):
+            return update()
+        with self.journal.paused():
+            if self.journal.is_on_top():
+                self._check_writes()
+        health = gradients.examine(grads, variables, values_are_clipped=bool(optimizer.clipvalue))
+        self._find(code_if(health.unusable, self._blame(optimizer, variables, health.worst)))
+        with self._updating(variables):
+            return update()
+
     def run_update(
         self, tally: Tally, variables: Sequence[Any], update: Callable[[], Verdict]
     ) -> None:
         """Runs an `apply` of ours, which must respect `cause_so_far`."""
-        self._unchecked |= self.journal.take_recent()
         known = set(self.journal.entries)
-        verdict = update()
-        first_written = self.journal.take_recent().keys() - known
-        owner = id(tally.optimizer)
-        codes = self._ledger.codes([Cause(Kind.GRADIENT, _name(v), owner) for v in variables])
-        spike = code_if(verdict.spike, self._ledger.code(Cause(Kind.SPIKE, optimizer=owner)))
-        own = code_if(verdict.unusable, tf.gather(codes, verdict.worst), spike)
+        with self._updating(variables):
+            verdict = update()
+        first_written = self.journal.entries.keys() - known
+        spike = self._ledger.code(Cause(Kind.SPIKE, optimizer=id(tally.optimizer)))
+        blamed = self._blame(tally.optimizer, variables, verdict.worst)
+        own = code_if(verdict.unusable, blamed, code_if(verdict.spike, spike))
         with self.journal.paused():
             write(self._ledger.cause, code_if(verdict.earlier == HEALTHY, own, verdict.earlier))
         on_top = self.journal.is_on_top()
@@ -173,18 +213,10 @@ class Guard:
         used = [each for each in ours if id(each.optimizer) in ledger.used]
         ledger.counting = used or ours or [ledger.spare]
         skipped = read(ledger.cause) != HEALTHY
-        aftermath = Aftermath(ledger, self.journal.entries, self._standard, self._metrics())
+        entries, metrics = self.journal.entries, self._metrics()
+        aftermath = Aftermath(ledger, entries, self._updates, metrics, self._standard)
         aftermath.settle(skipped, self._never_restored() | (self._conditional or set()))
         return skipped
-
-
-def _is_spoiled(entry: journal.Entry) -> tf.Tensor:
-    """Whether a value that was finite before the step no longer is."""
-    now = entry.now()
-    if not (now.shape.is_fully_defined() and now.shape == entry.before.shape):
-        is_finite = (tf.reduce_all(tf.math.is_finite(each)) for each in (now, entry.before))
-        return ~next(is_finite) & next(is_finite)
-    return tf.reduce_any(~tf.math.is_finite(now) & tf.math.is_finite(entry.before))
 
 
 class _Thread(threading.local):
@@ -198,11 +230,27 @@ def current() -> Guard | None:
     return _thread.guard
 
 
+def _wrap_plain_apply(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def apply(optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+        if _thread.guard is None:
+            return original(optimizer, grads, trainable_variables)
+        given = None if trainable_variables is None else list(trainable_variables)
+        variables = keras_internals.built_variables(optimizer) if given is None else given
+        update = functools.partial(original, optimizer, grads, given)
+        return _thread.guard.run_plain_update(optimizer, grads, variables, update)
+
+    return unconverted(apply)
+
+
+_plain_apply = Patch(keras.optimizers.Optimizer, "apply", _wrap_plain_apply)
+
+
 @contextlib.contextmanager
 def watching(guard: Guard) -> Iterator[None]:
     previous, _thread.guard = _thread.guard, guard
     try:
-        with journal.writing_to(guard.journal), _tape.telling(guard.hear_of):
+        with journal.writing_to(guard.journal), _tape.telling(guard.hear_of), _plain_apply:
             yield
     finally:
         _thread.guard = previous

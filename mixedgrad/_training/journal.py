@@ -5,9 +5,11 @@ random generator, or a function that was traced long before. In a graph, a value
 on to use is pruned, so only what may have to be restored is ever copied.
 """
 
+import collections
 import contextlib
+import functools
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -27,6 +29,25 @@ class Entry(NamedTuple):
         """Where `when` holds, or for certain if it is `None`."""
         value = self.before if when is None else tf.where(when, self.before, self.now())
         tf.raw_ops.AssignVariableOp(resource=self.handle, value=value)
+
+
+def _spoiled(entry: Entry) -> tf.Tensor:
+    """Where a value that was finite before the step no longer is."""
+    is_finite, was_finite = tf.math.is_finite(entry.now()), tf.math.is_finite(entry.before)
+    if is_finite.shape.is_fully_defined() and is_finite.shape == was_finite.shape:
+        return was_finite & ~is_finite
+    return tf.reduce_all(was_finite) & ~tf.reduce_all(is_finite)  # It may have changed its shape.
+
+
+def first_spoiled(entries: Sequence[Entry]) -> tf.Tensor:
+    """The position of the first one that has gained an inf or NaN, or else their number."""
+    # XLA gives each reduction a kernel, so a weight and its slots share one.
+    by_shape = collections.defaultdict(list)
+    for position, spoiled in enumerate(map(_spoiled, entries)):
+        where = spoiled if graphs.under_xla() else tf.reduce_any(spoiled)
+        by_shape[tuple(where.shape)].append(tf.where(where, position, len(entries)))
+    firsts = [tf.reduce_min(functools.reduce(tf.minimum, each)) for each in by_shape.values()]
+    return tf.reduce_min([*firsts, len(entries)])
 
 
 def key(variable: Any) -> int:
@@ -128,7 +149,7 @@ _open: list[Journal] = []
 
 def _tell(access: resources.Access) -> None:
     journals = _thread.journals
-    if not journals and tf.distribute.in_cross_replica_context():
+    if not journals and tf.distribute.has_strategy():
         # The replicas' threads wait while this one writes on their behalf.
         place = tf.distribute.get_strategy(), distribution.replica_index()
         journals = tuple(each for each in list(_open) if (each.strategy, each.replica) == place)

@@ -56,23 +56,22 @@ class Ledger:
     Attributes:
         cause: A variable: why the present or the last step is skipped.
         unexplained: A variable: the first cause that a falling scale can't explain.
-        counted: A variable: 1 if a step was applied since the metrics were reset.
+        measured: A variable: 1 if a step was applied since the metrics were reset.
+        counted: A variable: 1 if a step was applied in this epoch.
         clipped: A variable: 1 if scaled gradients seem to have been clipped as if unscaled.
         used: The optimizers that scale or skip, and that the step has applied, by `id`.
         counting: Those that count the skips. `spare` does where the model has none of ours.
         logged: The names that the step added to its logs.
-        last_logs: What the last guarded step returned, by which an epoch's end is recognized.
     """
 
     def __init__(self, spare: Tally) -> None:
-        self.cause, self.unexplained, self.counted, self.clipped = (
-            tf.Variable(0, trainable=False, dtype=tf.int64) for _ in range(4)
+        self.cause, self.unexplained, self.measured, self.counted, self.clipped = (
+            tf.Variable(0, trainable=False, dtype=tf.int64) for _ in range(5)
         )
         self.spare = spare
         self.used: dict[int, AnyTally] = {}
         self.counting: list[Tally] = []
         self.logged: tuple[str, ...] = ()
-        self.last_logs: Any = None
         self._codes = {Cause(Kind.NONE): HEALTHY, Cause(Kind.LOSS): BAD_LOSS}
         self._warnings: set[str] = set()
 

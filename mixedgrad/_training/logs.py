@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from mixedgrad._tf.distribution import read
 from mixedgrad._tf.private import Patch
-from mixedgrad._tf.runtime import key_of
+from mixedgrad._tf.runtime import converted, key_of, unconverted
 from mixedgrad._training import journal
 from mixedgrad._training.ledger import Ledger
 
@@ -33,13 +33,13 @@ def _by_name(metric: keras.Metric, result: Any) -> Mapping[str, Any]:
 def _wrap_result(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def result(metric: keras.Metric, *args: Any, **kwargs: Any) -> Any:
-        returned = original(metric, *args, **kwargs)
+        returned = converted(original)(metric, *args, **kwargs)
         for name, value in _by_name(metric, returned).items():
             if _thread.origins is not None and isinstance(value, tf.Tensor):
                 _thread.origins[key_of(value)] = metric, name
         return returned
 
-    return result
+    return unconverted(result)
 
 
 @contextlib.contextmanager

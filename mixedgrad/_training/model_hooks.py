@@ -88,8 +88,10 @@ def _maybe_symbolic_build(
 def _get_metrics_result_or_logs(original: Method, model: keras.Model, last: Any) -> Any:
     """Keras makes an epoch's logs with this, from those of its `last` step."""
     ledger = step.ledger_of(model)
-    if ledger is None or not isinstance(last, dict) or last is not ledger.last_logs:
-        return original(last)  # As in `evaluate`.
+    if ledger is None or not ledger.logged:
+        return original(last)
+    if not isinstance(last, dict) or not last.keys() >= set(ledger.logged):  # From `evaluate`.
+        return original(last)
     ledger.report()
     ours = {name: last[name] for name in ledger.logged}
     theirs = original({name: value for name, value in last.items() if name not in ours})
@@ -101,7 +103,7 @@ def _get_metrics_result_or_logs(original: Method, model: keras.Model, last: Any)
 def _reset_metrics(original: Method, model: keras.Model) -> Any:
     ledger = step.ledger_of(model)
     if ledger is not None and ledger.counting:
-        distribution.write(ledger.counted, 0)
+        distribution.write(ledger.measured, 0)
     return original()
 
 
@@ -128,6 +130,13 @@ def _with_callbacks(original: Method, model: keras.Model, *args: Any, **kwargs: 
         return original(*args, **kwargs)
 
 
+def _fit(original: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    ledger = step.ledger_of(model)
+    if ledger is not None:
+        distribution.write(ledger.counted, 0)
+    return _with_callbacks(original, model, *args, **kwargs)
+
+
 def _aggregate_additional_loss(original: Method, model: keras.Model, loss: Any) -> Any:
     # Keras can't add a half variable's regularizer to the float32 loss.
     return original(widen(loss))
@@ -142,5 +151,7 @@ HOOKS: dict[str, Method] = {
     "_get_metrics_result_or_logs": _get_metrics_result_or_logs,
     "reset_metrics": _reset_metrics,
     "train_on_batch": _train_on_batch,
-    **dict.fromkeys(("fit", "evaluate", "predict"), _with_callbacks),
+    "fit": _fit,
+    "evaluate": _with_callbacks,
+    "predict": _with_callbacks,
 }

@@ -15,7 +15,7 @@ import tensorflow as tf
 from mixedgrad._dtypes import widen
 from mixedgrad._notices import warn_once
 from mixedgrad._tf import graphs, keras_internals
-from mixedgrad._tf.runtime import key_of, unconverted
+from mixedgrad._tf.runtime import converted, key_of, unconverted
 from mixedgrad._training import gradients, guard, journal, masters, replicas, saved_state
 from mixedgrad._training.forwarding import InnerOption, WithExtras, belongs_to_inner
 from mixedgrad._training.ledger import BAD_LOSS, HEALTHY, code_if
@@ -303,7 +303,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
         def apply_inner(grads: Sequence[Any], variables: Sequence[Any]) -> None:
             pairs = list(zip(grads, variables, strict=True))
-            self.inner_optimizer.apply_gradients(pairs, *args, **kwargs)
+            converted(self.inner_optimizer.apply_gradients)(pairs, *args, **kwargs)
 
         # Through `apply`, which a subclass may override.
         self._pending.apply_inner = apply_inner if self._calls_overrides else None

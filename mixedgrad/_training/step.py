@@ -35,7 +35,6 @@ def _lasting_ledger(model: keras.Model) -> Ledger:
             idle = keras.optimizers.SGD(name="idle")
             ledger = Ledger(tally_of(LossScaleOptimizer(idle, 1, dynamic=False, name="spare")))
         keras_internals.set_untracked(model, "_mixedgrad_ledger", ledger)
-    ledger.used, ledger.counting, ledger.logged = {}, [], ()
     return ledger
 
 
@@ -71,7 +70,7 @@ def _guarded(model: keras.Model, ledger: Ledger, step: Callable[[], Any]) -> Any
     if not isinstance(reported, dict):
         return reported
     # Until a step counts, the metrics are empty. Then the batch's own values stand, as on stock.
-    restored = skipped & (read(ledger.counted) > 0)
+    restored = skipped & (read(ledger.measured) > 0)
     reported = logs.without_the_step(reported, restored, _metrics(model), origins, watch.journal)
     ours = {name: each for name, each in logs.of_the_guard(ledger).items() if name not in reported}
     ledger.logged = tuple(ours)
@@ -81,6 +80,7 @@ def _guarded(model: keras.Model, ledger: Ledger, step: Callable[[], Any]) -> Any
 def on_our_tape(model: keras.Model, step: Step) -> Step:
     """A decorated step is traced anew, and guarded from inside: its old traces are not ours."""
     ledger = _lasting_ledger(model)
+    ledger.used, ledger.counting, ledger.logged = {}, [], ()
     body = graphs.undecorated(model, "train_step")
 
     @unconverted
@@ -122,9 +122,7 @@ def with_reports(model: keras.Model, train_function: Step) -> Step:
         safe_steps -= model.steps_per_execution
         if safe_steps <= 0 or withheld is not None:
             safe_steps = min(ledger.report(), _MOST_STEPS_UNSEEN)
-        if withheld is None:
-            ledger.last_logs = reported
-        else:
+        if withheld is not None:
             withheld |= {name: reported.pop(name) for name in ledger.logged}
         return reported
 

@@ -149,6 +149,22 @@ def test_a_gradient_is_named_once_the_scale_cannot_explain_it(policy):
     assert len(warnings) == 1
 
 
+class RootSGD(keras.optimizers.SGD):
+    """It makes NaN of a finite gradient."""
+
+    def update_step(self, gradient, variable, learning_rate):
+        self.assign_sub(variable, 0.01 * gradient * tf.sqrt(100 - tf.abs(gradient)))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "outlier", "cause"),
+    [(keras.optimizers.Adam, 1e25, "the gradient of .*dense"), (RootSGD, 1e5, "inf or NaN in")],
+)
+def test_a_plain_optimizer_is_guarded_when_the_loss_is_finite(optimizer, outlier, cause):
+    dirty = [*CLEAN[:2], poisoned(CLEAN[0], outlier), *CLEAN[2:]]
+    assert_leaves_no_trace(lambda: built(steps.GAN, "mixed_bfloat16", optimizer), cause, dirty)
+
+
 def test_a_model_with_plain_optimizers_alone_gives_up_too():
     model = mg.attach(built(steps.GAN, "mixed_bfloat16"))
     model.optimizer = None

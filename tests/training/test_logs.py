@@ -81,6 +81,17 @@ def test_an_epoch_of_overflows_logs_nan_while_its_batches_log_their_own_loss():
     ]
 
 
+def test_an_epoch_counts_its_own_steps_whoever_resets_the_metrics():
+    model = attached()
+    resets = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: model.reset_metrics()
+    )
+    assert fit(model, CLEAN, callbacks=[resets])["loss"] == [0]  # As on stock.
+    model.train_on_batch(*CLEAN[0])
+    with skipping():
+        assert np.isnan(fit(model, [BAD])["loss"])
+
+
 def test_a_metric_that_is_nan_in_a_good_step_is_logged_as_nan():
     model = mg.attach(mlp(64, 1, dtype="mixed_bfloat16"))
     root = keras.metrics.MeanMetricWrapper(lambda y, _: tf.sqrt(-1 - tf.cast(y, "float32")), "root")

@@ -113,19 +113,29 @@ def test_a_mirrored_skip_leaves_no_trace(strategy, policy):
     assert_same(ours, train(clean))
 
 
+def keras_wrapper():
+    return keras.optimizers.LossScaleOptimizer(steps.gentle_sgd(), dynamic_growth_steps=2)
+
+
 @pytest.mark.parametrize(
-    ("cls", "eager"),
-    [(steps.GAN, False), (steps.GAN, True), (steps.Twice, False), (steps.Diffusion, False)],
+    ("cls", "optimizer", "eager"),
+    [
+        *((cls, None, False) for cls in (steps.GAN, steps.Twice, steps.Diffusion)),
+        (steps.GAN, None, True),
+        (steps.GAN, keras_wrapper, True),
+    ],
 )
 def test_one_replicas_bad_batch_takes_back_every_copy_of_all_that_a_step_writes(
-    strategy, cls, eager
+    strategy, cls, optimizer, eager
 ):
     def train(pairs):
         with strategy.scope():
-            model = mg.attach(steps.built(cls, "mixed_bfloat16", run_eagerly=eager))
-        skipped = fit(model, pairs)["skipped_steps"]
+            model = mg.attach(steps.built(cls, "mixed_bfloat16", optimizer, run_eagerly=eager))
+        history = fit(model, pairs)
         copies = [copy for v in model.variables for copy in v.value.values]
-        return skipped, steps.everything(model) + values(copies)
+        return history["skipped_steps"], history["loss_scale"] + steps.everything(model) + values(
+            copies
+        )
 
     clean = batches(2)
     with skipping():
