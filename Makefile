@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 BENCH_EXTRA ?= $(if $(filter jacobians penalties,$(or $(ARGS),jacobians)),bench,plot)
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
+# Without cached bytecode, each process that a test starts takes three times as long to import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test lint bench bench-pretrained docs test-cells test-oldest test-finetune test-packages
 
@@ -25,7 +27,7 @@ lint: $(VENV)/has-lint ## Run ruff on all code and mypy on the source
 bench: $(VENV)/has-$(BENCH_EXTRA) ## Measure accuracy, time and memory (ARGS=accelerator for one part)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-pretrained: ## Measure the error of distilgpt2's gradient (downloads it)
+bench-pretrained: ## Measure gradient error and spikes on pretrained models (downloads them)
 	$(MAKE) bench VENV=.venv-finetune BENCH_EXTRA=finetune ARGS=pretrained
 
 docs: $(VENV)/has-docs ## Build the site in site/
