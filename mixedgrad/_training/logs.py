@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from mixedgrad._tf.distribution import read
@@ -101,10 +103,8 @@ def as_nan(logs: Any) -> Any:
     """For an epoch that counted no step, whose empty metrics would give a perfect loss of 0."""
 
     def blank(value: Any) -> Any:
-        return value * float("nan") if tf.is_tensor(value) and _is_floating(value) else value
+        if tf.is_tensor(value):
+            return value * math.nan if tf.as_dtype(value.dtype).is_floating else value
+        return math.nan if isinstance(value, float | np.floating) else value
 
     return keras.tree.map_structure(blank, logs)
-
-
-def _is_floating(value: Any) -> bool:
-    return tf.as_dtype(value.dtype).is_floating

@@ -80,6 +80,33 @@ def test_what_a_function_that_was_traced_before_writes_is_restored(cls, mode):
     assert_leaves_no_trace(make, "the loss" if cls is TracedCall else "gradient of a weight")
 
 
+class OddState(steps.Supervised):
+    def __init__(self):
+        super().__init__()
+        self.growing = tf.Variable([1.0], trainable=False, shape=[None])
+        self.flag, self.rows = tf.Variable(True), tf.Variable(tf.ones([9, 2]), trainable=False)
+
+    def update(self, x, y):
+        self.growing.assign(tf.concat([self.growing, x[-1, :1]], 0))
+        self.flag.assign(tf.logical_not(self.flag))
+        self.rows.scatter_add(tf.IndexedSlices(x[-1:, :2], [1]))
+        return super().update(x, y)
+
+
+class Looping(steps.Supervised):
+    @tf.function
+    def train_step(self, data):
+        for start in tf.range(0, 16, 8):
+            self.tracker.update_state(self.update(*(each[start : start + 8] for each in data)))
+        return {"loss": self.tracker.result()}
+
+
+@pytest.mark.parametrize("cls", [OddState, Looping])
+def test_any_kind_of_variable_and_an_update_in_a_loop_are_taken_back(cls):
+    history, expected = assert_leaves_no_trace(lambda: built(cls, "mixed_float16"))
+    assert history == expected
+
+
 def test_a_decorated_step_can_be_traced_again_and_leaves_the_stock_tape_behind(monkeypatch):
     model = built(steps.Decorated, "mixed_float16")
     fit(model, CLEAN)

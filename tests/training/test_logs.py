@@ -103,14 +103,16 @@ def test_a_metric_that_is_nan_in_a_good_step_is_logged_as_nan():
 def test_a_steps_own_logs_keep_their_names_and_values():
     class Model(steps.Classifier):
         def train_step(self, data):
-            return super().train_step(data) | {"loss_scale": tf.constant(7.0)}
+            return super().train_step(data) | {"loss_scale": 7.0}
 
-    model = mg.attach(steps.built(Model, "mixed_bfloat16"))
+    model = mg.attach(steps.built(Model, "mixed_bfloat16", run_eagerly=True))
     history = fit(model, CLEAN, epochs=3, callbacks=[keras.callbacks.EarlyStopping("loss")])
     assert history["loss_scale"] == [7] * 3
     assert history["loss"][0] > history["loss"][2] > 0
     assert_close(history["root"], np.sqrt(history["loss"]).tolist())
     assert len(model.train_on_batch(*CLEAN[0])) == 3
+    with skipping():
+        assert np.isnan(fit(model, [BAD])["loss_scale"])
 
 
 class Clips(steps.Supervised):

@@ -91,7 +91,7 @@ def test_the_limit_is_the_factor_times_the_typical_norm(run):
         pytest.param([1] * 20 + [0] * 200 + [1, 99], [221], id="no gradient for a while"),
         pytest.param(np.geomspace(1e-6, 1, 200), [], id="steady growth"),
         pytest.param([1, 1e9] + [1] * 10 + [99], [12], id="a spike during the warm-up"),
-        pytest.param([1] * 20 + [1e5] * 12 + [1], range(20, 32), id="a bad stretch"),
+        pytest.param([1] * 20 + [1e5] * 15 + [1], range(20, 35), id="a bad stretch"),
         pytest.param([1] * 20 + [1e3] * 40 + [1e5], [*range(20, 32), 60], id="a lasting rise"),
         pytest.param([1e3] * 20 + [1] * 100 + [99], [120], id="a lasting fall"),
         pytest.param([1] * 20 + [np.nan] * 30 + [99], range(20, 51), id="NaN is no evidence"),
