@@ -23,6 +23,7 @@ nav:
   - precision.md
   - accelerators.md
   - training.md
+  - bad-batches.md
   - jacobians.md
   - penalties.md
   - diagnostics.md

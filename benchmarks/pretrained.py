@@ -13,7 +13,7 @@ import tensorflow as tf
 import tokenizers
 
 import mixedgrad as mg
-from benchmarks import accuracy, models
+from benchmarks import accuracy, models, spikes
 from benchmarks.timing import print_table
 
 MODEL = "distilbert/distilgpt2"
@@ -59,3 +59,4 @@ def main(out: pathlib.Path) -> None:
         rows.append([MODEL, dtype, f"{100 * stock:.2f}", f"{100 * ours:.2f}"])
     header = ["Model", "dtype", "Stock, best scale", "mixedgrad, emulated kernels, no scale"]
     print_table("The whole gradient's error against float32 under XLA, in percent", header, rows)
+    spikes.measure(["finetune", "lora"])
