@@ -86,7 +86,7 @@ _traced_while_installed: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 def _for_every_model(name: str) -> Callable[[Any], Any]:
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
-        def method(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        def method(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
             if _is_attached(model):
                 return original(model, *args, **kwargs)
             if name == "make_train_function" and model not in _traced_while_installed:

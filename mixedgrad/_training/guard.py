@@ -127,6 +127,11 @@ class Guard:
                 self._check_writes()
             return read(self._ledger.cause)
 
+    def has_read_a_scale(self, tally: Tally) -> bool:
+        """Any optimizer's will do, since a step may scale all its losses with one."""
+        scales = (each.optimizer.dynamic_scale for each in (tally, *self._tallies()))
+        return not self.journal.used.isdisjoint(journal.keys(scales))
+
     def adopt(self, tally: Tally) -> None:
         self._ledger.used[id(tally.optimizer)] = tally
 

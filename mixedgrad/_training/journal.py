@@ -75,7 +75,7 @@ class Journal:
         self.used: set[int] = set()
         self.effects: set[str] = set()
         self._recent: dict[int, Entry] = {}
-        self._paused = False
+        self.is_listening = True
 
     def is_on_top(self) -> bool:
         """Whether an op made now runs exactly once in each step."""
@@ -94,14 +94,14 @@ class Journal:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        previous, self._paused = self._paused, True
+        previous, self.is_listening = self.is_listening, False
         try:
             yield
         finally:
-            self._paused = previous
+            self.is_listening = previous
 
     def hear(self, access: resources.Access) -> None:
-        if self._paused:
+        if not self.is_listening:
             return
         self.used.update(map(key_of, access.used))
         if self.is_within_reach():  # A function's writes are heard of when it is called.

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from mixedgrad import _tape_options
 from mixedgrad._dtypes import widen
+from mixedgrad._notices import warn_once
 from mixedgrad._tf import distribution, keras_internals
 from mixedgrad._training import compiled_replicas, logs, step
 from mixedgrad._training.forwarding import WithExtras
@@ -21,7 +22,7 @@ from mixedgrad._training.wrapping import bring_optimizer
 Method = Callable[..., Any]
 
 
-def _compile(original: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+def _compile(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
     by_replica = (
         kwargs.get("jit_compile") is True
         and not kwargs.get("run_eagerly")
@@ -31,7 +32,8 @@ def _compile(original: Method, model: keras.Model, *args: Any, **kwargs: Any) ->
     keras_internals.set_untracked(model, "_mixedgrad_compiles_replicas", by_replica)
     if not kwargs.get("auto_scale_loss", True) or hasattr(model, "_mixedgrad_unscaled"):
         model._mixedgrad_unscaled = not kwargs.get("auto_scale_loss", True)
-    step.drop_ledger(model)
+    if model.train_function is None:
+        step.drop_ledger(model)
     bring_optimizer(model)
     return result
 
@@ -69,7 +71,14 @@ def _with_leading_axis(value: Any) -> tf.Tensor:
 def _make_train_function(original: Method, model: keras.Model, force: bool = False) -> Any:
     before = getattr(model, "optimizer", None)
     bring_optimizer(model)
-    return original(force or getattr(model, "optimizer", None) is not before)
+    result = original(force or getattr(model, "optimizer", None) is not before)
+    if step.ledger_of(model) is None:
+        warn_once(
+            f"{type(model).__name__} makes its own train_function, so attach can neither guard its "
+            "step nor give it mixedgrad's tape. Override train_step instead, or call "
+            "super().make_train_function()."
+        )
+    return result
 
 
 def _maybe_symbolic_build(
@@ -100,14 +109,14 @@ def _get_metrics_result_or_logs(original: Method, model: keras.Model, last: Any)
     return (theirs if counted else logs.as_nan(theirs)) | ours
 
 
-def _reset_metrics(original: Method, model: keras.Model) -> Any:
+def _reset_metrics(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
     ledger = step.ledger_of(model)
     if ledger is not None and ledger.counting:
         distribution.write(ledger.measured, 0)
-    return original()
+    return original(*args, **kwargs)
 
 
-def _train_on_batch(original: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+def _train_on_batch(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
     """Returns what Keras's does. A dictionary still answers for the guard's own logs."""
     with step.withholding_logs() as withheld:
         result = original(*args, **kwargs)
@@ -124,13 +133,13 @@ def _wrap_average_swap(original: Method) -> Method:
     return swap_variables
 
 
-def _with_callbacks(original: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+def _with_callbacks(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
     # `SwapEMAWeights` swaps what the inner optimizer updates, which may be the master weights.
     with keras_internals.patch_average_swap(_wrap_average_swap):
         return original(*args, **kwargs)
 
 
-def _fit(original: Method, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+def _fit(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
     ledger = step.ledger_of(model)
     if ledger is not None:
         distribution.write(ledger.counted, 0)

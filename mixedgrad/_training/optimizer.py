@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import numbers
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,7 +15,7 @@ from mixedgrad._dtypes import widen
 from mixedgrad._notices import warn_once
 from mixedgrad._tf import graphs, keras_internals
 from mixedgrad._tf.runtime import converted, key_of, unconverted
-from mixedgrad._training import gradients, guard, journal, masters, replicas, saved_state
+from mixedgrad._training import arguments, gradients, guard, masters, replicas, saved_state
 from mixedgrad._training.forwarding import InnerOption, WithExtras, belongs_to_inner
 from mixedgrad._training.ledger import BAD_LOSS, HEALTHY, code_if
 from mixedgrad._training.spikes import Spikes
@@ -38,11 +37,6 @@ class _Pending(threading.local):
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
-
-
-def _require(condition: bool, name: str, requirement: str, value: Any) -> None:
-    if not condition:
-        raise ValueError(f"`{name}` must be {requirement}. Received: {name}={value!r}.")
 
 
 def _keys(grads: Sequence[Any]) -> set[int]:
@@ -87,6 +81,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     """
 
     built: bool
+    # Whether a guarded step took the scale without `scale_loss`. `None` until one has run.
+    _scaled_by_hand: bool | None = None
     inner_optimizer: keras.optimizers.Optimizer
 
     clipnorm = InnerOption()
@@ -97,6 +93,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     gradient_accumulation_steps = InnerOption()
     use_ema = InnerOption()
     weight_decay = InnerOption()
+    _learning_rate = InnerOption()  # The only way to a schedule, so programs do use it.
 
     def __init__(
         self,
@@ -112,27 +109,12 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         spike_factor: float | None = None,
         name: str | None = None,
     ) -> None:
-        plain = isinstance(inner_optimizer, keras.optimizers.Optimizer) and not isinstance(
-            inner_optimizer, keras.optimizers.LossScaleOptimizer
-        )
-        _require(
-            plain, "inner_optimizer", "a Keras optimizer that isn't wrapped yet", inner_optimizer
-        )
-        scales = {"initial_scale": initial_scale, "min_scale": min_scale, "max_scale": max_scale}
-        for key, scale in scales.items():
-            valid = isinstance(scale, numbers.Real) and 2**-126 <= scale <= 2**126
-            _require(valid, key, "a positive number that float32 can hold", scale)
-        _require(min_scale <= max_scale, "min_scale", f"at most max_scale={max_scale}", min_scale)
-        counts = {"dynamic_growth_steps": dynamic_growth_steps, "hysteresis": hysteresis}
+        arguments.require_plain(inner_optimizer)
+        arguments.require_scales(initial_scale, min_scale, max_scale)
+        arguments.require_counts(dynamic_growth_steps=dynamic_growth_steps, hysteresis=hysteresis)
         if max_consecutive_skips is not None:
-            counts["max_consecutive_skips"] = max_consecutive_skips
-        for key, count in counts.items():
-            _require(
-                isinstance(count, numbers.Integral) and count >= 1,
-                key,
-                "an integer of at least 1",
-                count,
-            )
+            arguments.require_counts(max_consecutive_skips=max_consecutive_skips)
+        arguments.require_spike_factor(spike_factor)
 
         super().__init__(inner_optimizer, float(initial_scale), dynamic_growth_steps, name=name)
         self.dynamic, self.hysteresis = bool(dynamic), hysteresis
@@ -140,8 +122,6 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         self.max_consecutive_skips = max_consecutive_skips
         self._create_own_variables()
         self._loss_was_scaled = False
-        # Whether a guarded step used the scale in another way. `None` until one has run.
-        self._scaled_by_hand: bool | None = None
         self._calls_overrides = True
         self._spikes: Spikes | None = None
         self.spike_factor = spike_factor
@@ -166,6 +146,17 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             super().__setattr__(name, value)
 
     @property
+    def initial_scale(self) -> float:
+        step = guard.current()
+        if step is not None and step.journal.is_listening and self._scaled_by_hand is None:
+            self._scaled_by_hand = True  # Or why would the step ask?
+        return self._initial_scale
+
+    @initial_scale.setter
+    def initial_scale(self, scale: float) -> None:
+        self._initial_scale = scale
+
+    @property
     def loss_scale_factor(self) -> float | None:
         """A fixed scale, which is what a plain optimizer's factor becomes."""
         fixed = not self.dynamic and self.initial_scale != 1
@@ -177,8 +168,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             self.inner_optimizer.loss_scale_factor = factor
 
     def _set_spike_factor(self, factor: float | None) -> None:
-        valid = factor is None or (isinstance(factor, numbers.Real) and 1 < factor < float("inf"))
-        _require(valid, "spike_factor", "None or a finite number above 1", factor)
+        arguments.require_spike_factor(factor)
         keras_internals.set_untracked(self, "spike_factor", factor and float(factor))
         if factor is None or self._spikes is not None:
             return
@@ -279,7 +269,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         """False if a guarded step takes no notice of a dynamic scale, which is then left out."""
         step = guard.current()
         if step is not None and self._scaled_by_hand is None:
-            self._scaled_by_hand = journal.key(self.dynamic_scale) in step.journal.used
+            self._scaled_by_hand = step.has_read_a_scale(tally_of(self))
         return self._scales
 
     @property

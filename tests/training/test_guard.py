@@ -249,6 +249,15 @@ def test_what_cannot_be_restored_is_announced_before_the_first_step(effect, name
     assert (seen, model.table.size(), model.optimizer.iterations.numpy()) == ([], 0, 0)
 
 
+def test_a_train_function_of_ones_own_is_announced_and_logs_no_skips():
+    class Model(steps.Supervised):
+        def make_train_function(self, force=False):
+            self.train_function = lambda iterator: self.train_step(next(iterator))
+
+    with pytest.warns(UserWarning, match="makes its own train_function"):
+        assert list(fit(mg.attach(built(Model, "mixed_bfloat16")), CLEAN)) == ["loss"]
+
+
 def test_a_host_call_and_a_table_that_is_only_read_need_no_announcement():
     table = tf.lookup.experimental.MutableHashTable("int64", "int64", 3)
 

@@ -156,9 +156,21 @@ class ScalesByHand(Clips):
         return tf.clip_by_global_norm(gradients, 0.5 * self.optimizer.dynamic_scale)[0]
 
 
+class ScalesByTheFirstScale(Clips):
+    def scaled(self, loss):
+        return loss * self.optimizer.initial_scale
+
+    def clipped(self, gradients):
+        return tf.clip_by_global_norm(gradients, 0.5 * 2**15)[0]
+
+
 @pytest.mark.parametrize("eager", [False, True])
 @pytest.mark.parametrize(
-    ("cls", "scale"), [(Clips, 1), (UnscalesAndClips, 2**15), (ScalesByHand, 2**15)]
+    ("cls", "scale"),
+    [
+        (Clips, 1),
+        *((cls, 2**15) for cls in (UnscalesAndClips, ScalesByHand, ScalesByTheFirstScale)),
+    ],
 )
 def test_a_step_that_clips_learns_as_in_float32(cls, scale, eager):
     expected = steps.built(Clips, "float32", run_eagerly=True)

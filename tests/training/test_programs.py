@@ -4,9 +4,11 @@ import contextlib
 import csv
 import http.server
 import json
+import os
 import pathlib
 import threading
 import urllib.parse
+from unittest import mock
 
 import keras
 import numpy as np
@@ -72,7 +74,8 @@ def local_server(events):
             self.send_response(200)
             self.end_headers()
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+    direct = mock.patch.dict(os.environ, no_proxy="127.0.0.1")
+    with direct, http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"

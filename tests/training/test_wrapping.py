@@ -32,6 +32,7 @@ def test_attributes_are_the_inner_optimizers():
     optimizer.beta_2, optimizer.note = 0.7, "on the wrapper"
     assert (optimizer.beta_1, inner.beta_2, optimizer.note) == (0.8, 0.7, "on the wrapper")
     assert (optimizer.name, optimizer.loss_scale_factor) == ("mine", 64)
+    assert optimizer._learning_rate is inner._learning_rate
     config = optimizer.get_config()
     assert (config["learning_rate"], config.get("beta_1")) == (0.5, 0.8)
     assert "beta_1" not in json.loads(json.dumps(config))
