@@ -81,7 +81,7 @@ CORE = (
     *("TestSwitch", "TestAroundIt", "test_jit_compile_compiles_each", "test_a_skip_on_a_tpu"),
     *("test_fit_gives_up", "test_closed_forms", "test_files_from_the_first_release"),
     *("test_files_with_spike_state", "traced_before", "test_train_on_batch", "an_epoch_of_skips"),
-    *("test_aliases.py::test_install", "takes_back_every_copy", "test_swapping_in_the_averages"),
+    *("test_aliases.py::test_install", "a_step_writes[Twice", "test_swapping_in_the_averages"),
 )
 
 

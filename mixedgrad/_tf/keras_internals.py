@@ -1,7 +1,6 @@
 """Keras's private names."""
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +18,7 @@ private(
     "Model._maybe_symbolic_build",
     "Model._symbolic_build",
     "callbacks.SwapEMAWeights._swap_variables",
+    "callbacks.SwapEMAWeights._finalize_ema_values",
     "optimizers.Optimizer._var_key",
 )
 _scopes = private("keras.src.backend.common.stateless_scope", "get_stateless_scope")
@@ -29,10 +29,14 @@ _trainer = private("keras.src.backend.tensorflow.trainer", "_collective_all_redu
 _base_trainer = private("keras.src.trainers.trainer", "model_supports_jit")
 
 reduces_across_workers = _trainer._collective_all_reduce_multi_worker
-patch_average_swap = functools.partial(Patch, keras.callbacks.SwapEMAWeights, "_swap_variables")
 supports_jit = _base_trainer.model_supports_jit
 in_symbolic_scope = _symbolic.in_symbolic_scope
 untracked = _tracking.no_automatic_dependency_tracking
+
+
+def patch_average_swaps(wrap: Callable[[Any], Any]) -> list[Patch]:
+    names = "_swap_variables", "_finalize_ema_values"
+    return [Patch(keras.callbacks.SwapEMAWeights, name, wrap) for name in names]
 
 
 def stored_value(variable: keras.Variable) -> Any:

@@ -14,9 +14,8 @@ from mixedgrad import _tape_options
 from mixedgrad._dtypes import widen
 from mixedgrad._notices import warn_once
 from mixedgrad._tf import distribution, keras_internals
-from mixedgrad._training import compiled_replicas, logs, step
+from mixedgrad._training import averages, compiled_replicas, logs, step
 from mixedgrad._training.forwarding import WithExtras
-from mixedgrad._training.optimizer import masters_in_step
 from mixedgrad._training.wrapping import bring_optimizer
 
 Method = Callable[..., Any]
@@ -125,17 +124,8 @@ def _train_on_batch(original: Method, model: keras.Model, /, *args: Any, **kwarg
     return result
 
 
-def _wrap_average_swap(original: Method) -> Method:
-    def swap_variables(callback: keras.callbacks.SwapEMAWeights) -> None:
-        with masters_in_step(callback.model.optimizer):
-            original(callback)
-
-    return swap_variables
-
-
 def _with_callbacks(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-    # `SwapEMAWeights` swaps what the inner optimizer updates, which may be the master weights.
-    with keras_internals.patch_average_swap(_wrap_average_swap):
+    with averages.swapping_masters():
         return original(*args, **kwargs)
 
 

@@ -469,11 +469,9 @@ def bypass_inner_overrides(optimizer: LossScaleOptimizer) -> None:
 
 
 @contextlib.contextmanager
-def masters_in_step(optimizer: Any) -> Iterator[None]:
+def masters_in_step(optimizer: LossScaleOptimizer) -> Iterator[None]:
     """For code that changes the inner optimizer's variables, and takes them for the model's."""
-    pairs = []
-    if isinstance(optimizer, LossScaleOptimizer):
-        pairs = optimizer._master_pairs(keras_internals.built_variables(optimizer))
+    pairs = optimizer._master_pairs(keras_internals.built_variables(optimizer))
     masters.refresh(pairs)
     yield
     masters.publish(pairs)

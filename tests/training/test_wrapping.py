@@ -75,7 +75,8 @@ def test_a_subclass_of_kerass_wrapper_is_kept_and_guarded():
     assert_same(model.get_weights(), train(CLEAN)[0].get_weights())
 
 
-def test_swapping_in_the_averages_reaches_half_variables():
+@pytest.mark.parametrize("on_epoch", [False, True])
+def test_swapping_in_the_averages_reaches_half_variables(on_epoch):
     model, seen = attached("bfloat16", optimizers.SGD(0.5, use_ema=True, ema_momentum=0.9)), {}
 
     def note(name):
@@ -87,7 +88,7 @@ def test_swapping_in_the_averages_reaches_half_variables():
         model,
         CLEAN,
         validation_data=dataset(CLEAN),
-        callbacks=[before, keras.callbacks.SwapEMAWeights(), after],
+        callbacks=[before, after, keras.callbacks.SwapEMAWeights(swap_on_epoch=on_epoch)],
     )
     # `fit` ends by putting the averages in the model.
     assert history["val_loss"][0] == pytest.approx(model.evaluate(dataset(CLEAN), verbose=0)[0])
