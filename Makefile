@@ -17,7 +17,7 @@ demo: $(VENV)/has-examples ## Train a mixed_float16 classifier with a Jacobian p
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/has-test ## Run the tests
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/has-lint ## Run ruff on all code and mypy on the source
 	$(BIN)/ruff check .

@@ -27,6 +27,14 @@ tf.config.set_logical_device_configuration(
 )
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """TensorFlow keeps much of each trace for good, and scanning it all took half a minute."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state():
     keras.utils.set_random_seed(0)

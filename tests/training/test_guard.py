@@ -32,13 +32,12 @@ def assert_leaves_no_trace(make, cause="the loss", dirty=DIRTY):
 
 
 def _cells():
-    """Each step in each mode and policy. One cell of each runs with the quick tests."""
-    cells = [(mode, policy) for mode in MODES for policy in ("mixed_bfloat16", "mixed_float16")]
+    """Each step in each mode, with the policies in turn. A few run with the quick tests."""
+    policies = "mixed_bfloat16", "mixed_float16"
     for index, cls in enumerate(steps.STEPS):
-        for position, (mode, policy) in enumerate(cells):
-            marks = () if position == index % len(cells) else pytest.mark.cells
-            if (position + position // 2 + index) % 2 or not marks:
-                yield pytest.param(cls, mode, policy, marks=marks)
+        for position, mode in enumerate(MODES):
+            marks = () if (index % 2, position) == (0, index % 3) else pytest.mark.cells
+            yield pytest.param(cls, mode, policies[(index + position) % 2], marks=marks)
 
 
 @pytest.mark.parametrize(("cls", "mode", "policy"), list(_cells()))
