@@ -128,10 +128,10 @@ def test_a_copy_of_an_attached_model_trains_itself():
 
 BAD = [
     ("mixed_float16", np.nan),
-    ("mixed_float16", np.inf),
-    ("mixed_float16", 6e4),
-    ("mixed_bfloat16", np.nan),
-    ("mixed_bfloat16", 1e20),
+    pytest.param("mixed_float16", np.inf, marks=pytest.mark.cells),
+    pytest.param("mixed_float16", 6e4, marks=pytest.mark.cells),
+    pytest.param("mixed_bfloat16", np.nan, marks=pytest.mark.cells),
+    pytest.param("mixed_bfloat16", 1e20, marks=pytest.mark.cells),
 ]
 
 
