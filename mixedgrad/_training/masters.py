@@ -8,11 +8,11 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import HALF
 from mixedgrad._tf import keras_internals
+from mixedgrad._training.gradients import is_overwritten
 
 
 def needs_master(variable: Any) -> bool:
-    overwritten = getattr(variable, "overwrite_with_gradient", False)
-    return tf.as_dtype(variable.dtype) in HALF and not overwritten
+    return tf.as_dtype(variable.dtype) in HALF and not is_overwritten(variable)
 
 
 def create(variable: Any, inner: keras.optimizers.Optimizer) -> keras.Variable:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from mixedgrad._tf import distribution
+from mixedgrad._training.gradients import is_overwritten
 
 _Result = TypeVar("_Result")
 
@@ -67,7 +68,7 @@ def update_together(
         )
     present = {index: each for index, each in enumerate(gradients) if each is not None}
     # float8's scales travel as gradients, and must suit the replica with the largest values.
-    scales = {i for i in present if getattr(variables[i], "overwrite_with_gradient", False)}
+    scales = {i for i in present if is_overwritten(variables[i])}
     local = [_in_own_row(each, context) if i in scales else each for i, each in present.items()]
     local.append(_in_own_row(tf.cast(cause, tf.float32), context))
 
@@ -82,9 +83,8 @@ def update_together(
         sums = strategy.extended.batch_reduce_to("SUM", [(each, each) for each in per_replica])
         return from_sums([strategy.experimental_local_results(each)[0] for each in sums])
 
-    if not all(
-        map(distribution.has_local_copy, (*variables, *counters))
-    ):  # As on a parameter server.
+    # Some variables may be shared, as on a parameter server.
+    if not all(map(distribution.has_local_copy, (*variables, *counters))):
         return context.merge_call(once_for_all, args=tuple(local))
     sums = context.all_reduce("SUM", local)
     return distribution.on_own_copies(context, lambda: from_sums(sums))
