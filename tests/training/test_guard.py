@@ -49,6 +49,16 @@ def test_a_nan_batch_leaves_no_trace_in_a_step_of_ones_own(cls, mode, policy):
         assert history == expected
 
 
+@pytest.mark.cells
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
+def test_a_gan_skips_whole_on_the_accelerators_path(policy):
+    with mg.install(kernels="emulated"):
+        history, expected = assert_leaves_no_trace(
+            lambda: built(steps.GAN, policy, jit_compile=True)
+        )
+    assert history == expected
+
+
 class TracedCall(steps.Classifier):
     def __init__(self):
         super().__init__()
