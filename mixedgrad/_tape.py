@@ -18,7 +18,7 @@ from mixedgrad._cotangents import cotangents_for
 from mixedgrad._dtypes import rounded
 from mixedgrad._jacobians.jacobian import Request, jacobians, require_room
 from mixedgrad._jacobians.linear import End, Linearization
-from mixedgrad._rules.op import Adjoint, Options
+from mixedgrad._rules.walker import Adjoint, Options
 from mixedgrad._shapes import shape_of
 from mixedgrad._sources import Leaf, Structure
 from mixedgrad._tf import graphs

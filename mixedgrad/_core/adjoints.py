@@ -3,8 +3,8 @@
 import tensorflow as tf
 
 from mixedgrad._dtypes import widen
-from mixedgrad._rules.op import Adjoint
 from mixedgrad._rules.scaled import Scaled, unscaled
+from mixedgrad._rules.walker import Adjoint
 
 
 class Adjoints:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 import tensorflow as tf
 
 from mixedgrad._rules import custom
-from mixedgrad._rules.op import Node
+from mixedgrad._rules.node import Node
 from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of
 

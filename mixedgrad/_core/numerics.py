@@ -13,7 +13,8 @@ import tensorflow as tf
 from mixedgrad._core import graph_nodes
 from mixedgrad._dtypes import DIFFERENTIABLE
 from mixedgrad._notices import warn_once
-from mixedgrad._rules.op import Adjoint, Node
+from mixedgrad._rules.node import Node
+from mixedgrad._rules.walker import Adjoint
 from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of
 

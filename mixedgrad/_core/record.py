@@ -9,7 +9,8 @@ import tensorflow as tf
 from mixedgrad._core import graph_nodes
 from mixedgrad._core.numerics import Checker
 from mixedgrad._dtypes import DIFFERENTIABLE
-from mixedgrad._rules.op import Node, Walker
+from mixedgrad._rules.node import Node
+from mixedgrad._rules.walker import Walker
 from mixedgrad._tf import graphs, runtime
 from mixedgrad._tf.runtime import key_of
 

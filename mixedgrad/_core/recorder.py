@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from mixedgrad._core.record import Record, differentiable_keys, mark_of
 from mixedgrad._rules import calls, custom, py_function, rule_for
-from mixedgrad._rules.op import Dropped, Node
+from mixedgrad._rules.node import Dropped, Node
 from mixedgrad._tf import runtime
 from mixedgrad._tf.runtime import key_of, static_dims
 

@@ -16,9 +16,11 @@ from mixedgrad._core.adjoints import Adjoints
 from mixedgrad._core.numerics import Checker
 from mixedgrad._core.record import Record, carries_adjoint, differentiable_keys
 from mixedgrad._rules import fusion, lists, rule_for
-from mixedgrad._rules.op import Adjoint, Node, NotLinearError, Op, Options, Pullback
+from mixedgrad._rules.node import Node
+from mixedgrad._rules.op import Op
 from mixedgrad._rules.scaled import SCALED_RULES, Scaled, unscaled
 from mixedgrad._rules.table import LOCALLY_CONSTANT, blocks_gradient
+from mixedgrad._rules.walker import Adjoint, NoForwardModeError, Options, Pullback
 from mixedgrad._rules.zeros import dense_or_zeros
 from mixedgrad._sources import Leaf
 from mixedgrad._tf import graphs
@@ -110,7 +112,7 @@ class Walk:
     def _apply(self, step: Step, cotangents: Sequence[Adjoint]) -> Sequence[Adjoint]:
         node = step.node
         if self.options.complete and blocks_gradient(node.type):
-            raise NotLinearError(f"TensorFlow defines no gradient for {node.type}")
+            raise NoForwardModeError(f"TensorFlow defines no gradient for {node.type}")
         op = Op(node, step.needs, self)
         results: Sequence[Adjoint] | None = None
         if isinstance(cotangents[0], Scaled) and node.type in SCALED_RULES:

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from mixedgrad._core.walk import Step
 from mixedgrad._jacobians.linear import End, Linearization
-from mixedgrad._rules.op import Dropped
+from mixedgrad._rules.node import Dropped
 from mixedgrad._tf import graphs, runtime
 from mixedgrad._tf.runtime import key_of, static_dims
 

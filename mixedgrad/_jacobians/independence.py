@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from mixedgrad._core.walk import Step
 from mixedgrad._jacobians.elementwise import ACTIVATION_GRADIENTS, BROADCASTING
-from mixedgrad._rules.op import Node
+from mixedgrad._rules.node import Node
 from mixedgrad._tf.runtime import static_dims
 
 

@@ -13,7 +13,7 @@ from mixedgrad._core.walk import prune
 from mixedgrad._jacobians import cache, independence
 from mixedgrad._jacobians.linear import End, Linearization
 from mixedgrad._jacobians.rows import DEFAULT_MAX_BYTES, Limits, Sweep, announce_loop
-from mixedgrad._rules.op import NotLinearError
+from mixedgrad._rules.walker import NoForwardModeError
 from mixedgrad._shapes import as_vector, join, shape_of
 from mixedgrad._tf import graphs
 
@@ -99,13 +99,13 @@ def _reverse(linear: Linearization, request: Request) -> list[tf.Tensor | None]:
 def _forward(linear: Linearization, request: Request) -> list[tf.Tensor | None]:
     (target,) = linear.targets
     if any(end.dtype.is_complex for end in (target, *linear.sources)):
-        raise NotLinearError("the source or the target is complex")
+        raise NoForwardModeError("the source or the target is complex")
     results = []
     for source in linear.sources:
         steps = prune((step.node for step in linear.steps), [target.key], [source.key])
         where = request.per_example and independence.interaction(steps, target.key, source.key)
         if where and source.shape[0] != 1:
-            raise NotLinearError(f"examples may interact at {where}")
+            raise NoForwardModeError(f"examples may interact at {where}")
         push = dataclasses.replace(linear, steps=steps, sources=[source]).push_forward
         sweep = Sweep(push, source, [target], request.per_example, True)
         results.extend(sweep.run(request.limits))
@@ -128,7 +128,7 @@ def _in_best_mode(linear: Linearization, request: Request) -> list[tf.Tensor | N
     ):
         try:
             return _forward(linear, request)
-        except (NotLinearError, LookupError) as reason:
+        except (NoForwardModeError, LookupError) as reason:
             if request.mode == "forward":
                 raise _ForwardModeError(
                     "mode='forward' needs real tensors, linear and differentiable gradient rules "

@@ -44,7 +44,7 @@ class Linearization:
         """Differentiates the pullback by its cotangents, which transposes it.
 
         Raises:
-            NotLinearError: A rule on the path may not be linear.
+            NoForwardModeError: A rule on the path may not be linear.
             LookupError: An op in the pullback has no gradient.
         """
         # The value doesn't matter. The addition keeps rules from seeing that it is zero.

@@ -16,7 +16,7 @@ from mixedgrad._rules import (  # noqa: F401 (importing a family registers it)
     py_function,
     second_order,
 )
-from mixedgrad._rules.op import Node
+from mixedgrad._rules.node import Node
 from mixedgrad._rules.table import DEFAULT, HALF_RULES, RULES, Rule, rule, stock_in_float32
 
 # These take `None` for the outputs that exist only to serve their own backward pass.

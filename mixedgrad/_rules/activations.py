@@ -9,8 +9,9 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._rules.arithmetic import unbroadcast
-from mixedgrad._rules.op import Adjoint, Op
+from mixedgrad._rules.op import Op
 from mixedgrad._rules.table import HALF_RULES, rule, stock, stock_in_float32
+from mixedgrad._rules.walker import Adjoint
 
 rule("Relu", "Exp", "Sigmoid", "Tanh", "Softmax", inputs=(), outputs=True)(stock_in_float32)
 rule("Erf", "Log", "Square", "Softplus", "LeakyRelu", "Maximum", "Minimum")(stock_in_float32)

@@ -9,8 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._rules.op import Adjoint, Op
+from mixedgrad._rules.op import Op
 from mixedgrad._rules.table import rule, stock_in_float32
+from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, shape_of
 from mixedgrad._tf.runtime import static_dims
 

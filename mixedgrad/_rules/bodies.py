@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._rules.op import Adjoint
+from mixedgrad._rules.walker import Adjoint
 from mixedgrad._tf import graphs
 
 # Takes the body's graph, targets, sources and cotangents.

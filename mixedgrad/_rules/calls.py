@@ -13,8 +13,9 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import cast, rounded, wide_dtype, widen
 from mixedgrad._rules import bodies, lists
-from mixedgrad._rules.op import Adjoint, NotLinearError, Op, Walker
+from mixedgrad._rules.op import Op
 from mixedgrad._rules.table import rule
+from mixedgrad._rules.walker import Adjoint, NoForwardModeError, Walker
 from mixedgrad._rules.zeros import dense_or_zeros, value_dtype
 from mixedgrad._tf import graphs, runtime
 
@@ -82,7 +83,7 @@ def _prepared_call(op: Op, *cotangents: Adjoint) -> Any:
     if op.walker.options.linear_only or op.walker.options.complete:
         for inner in graphs.nested_nodes([name]):
             if "_gradient_op_type" in inner.attr or inner.op == "EagerPyFunc":
-                raise NotLinearError(f"the called function {name} holds a custom gradient")
+                raise NoForwardModeError(f"the called function {name} holds a custom gradient")
     backward = op.node.backward
     if not backward.outputs:
         return backward.structured_outputs

@@ -10,9 +10,10 @@ import tensorflow as tf
 from mixedgrad._dtypes import HALF, cast, wide_dtype, widen
 from mixedgrad._rules import scaling
 from mixedgrad._rules.arithmetic import broadcast_axes
-from mixedgrad._rules.op import Adjoint, Op
+from mixedgrad._rules.op import Op
 from mixedgrad._rules.scaled import Bounds, Scaled, scaled_rule, times
 from mixedgrad._rules.table import RULES, stock
+from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, shape_of
 from mixedgrad._tf import xla
 from mixedgrad._tf.runtime import static_dims

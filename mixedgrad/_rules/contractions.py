@@ -12,9 +12,10 @@ import tensorflow as tf
 from mixedgrad._dtypes import HALF, widen
 from mixedgrad._rules import forms, half_kernels
 from mixedgrad._rules.kernels import kernels_for
-from mixedgrad._rules.op import Adjoint, Op
+from mixedgrad._rules.op import Op
 from mixedgrad._rules.scaled import Scaled, scaled_rule
 from mixedgrad._rules.table import rule, stock
+from mixedgrad._rules.walker import Adjoint
 
 
 def _in_float32(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:

@@ -7,8 +7,9 @@ import tensorflow as tf
 
 from mixedgrad._rules import lists
 from mixedgrad._rules.bodies import differentiated_by
-from mixedgrad._rules.op import Adjoint, Op, Walker
+from mixedgrad._rules.op import Op
 from mixedgrad._rules.table import rule, stock
+from mixedgrad._rules.walker import Adjoint, Walker
 from mixedgrad._rules.zeros import dense_or_zeros, zero_adjoint
 from mixedgrad._tf import graphs
 

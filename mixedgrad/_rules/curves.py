@@ -20,9 +20,11 @@ from mixedgrad._rules import scaling
 from mixedgrad._rules.activations import sigmoid_slope, tanh_slope
 from mixedgrad._rules.carrying import has_room
 from mixedgrad._rules.declared import declared, stored
-from mixedgrad._rules.op import Adjoint, Node, Op
+from mixedgrad._rules.node import Node
+from mixedgrad._rules.op import Op
 from mixedgrad._rules.scaled import Scaled, scaled_rule
 from mixedgrad._rules.table import rule
+from mixedgrad._rules.walker import Adjoint
 from mixedgrad._tf import graphs, xla
 
 _ROOT_PI = math.sqrt(math.pi)

@@ -9,9 +9,11 @@ import tensorflow as tf
 from mixedgrad._dtypes import HALF, cast, widen
 from mixedgrad._rules import declared
 from mixedgrad._rules.kernels import kernels_for
-from mixedgrad._rules.op import Adjoint, Node, NotLinearError, Op
+from mixedgrad._rules.node import Node
+from mixedgrad._rules.op import Op
 from mixedgrad._rules.scaled import Scaled
 from mixedgrad._rules.table import rule
+from mixedgrad._rules.walker import Adjoint, NoForwardModeError
 from mixedgrad._rules.zeros import value_dtype, zero_adjoint
 from mixedgrad._tf import runtime
 
@@ -64,7 +66,7 @@ def overridden_node(node: Node, name: str) -> Node:
 def _opaque(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
     """The user's rule need not be linear, so it gets true cotangents in the outputs' own dtypes."""
     if op.walker.options.linear_only:
-        raise NotLinearError("a tf.custom_gradient, which need not be linear, lies on the path")
+        raise NoForwardModeError("a tf.custom_gradient, which need not be linear, lies on the path")
     given = [
         cast(
             zero_adjoint(output, op.walker.options) if cotangent is None else cotangent,

@@ -15,8 +15,10 @@ from typing import Any, Protocol
 import tensorflow as tf
 
 from mixedgrad._dtypes import cast, widen
-from mixedgrad._rules.op import Adjoint, Node, Op, Walker
+from mixedgrad._rules.node import Node
+from mixedgrad._rules.op import Op
 from mixedgrad._rules.table import rule
+from mixedgrad._rules.walker import Adjoint, Walker
 from mixedgrad._tf import graphs, runtime, xla
 
 

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from mixedgrad._rules.op import Adjoint, Op
+from mixedgrad._rules.op import Op
+from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, shape_of
 from mixedgrad._tf import xla
 from mixedgrad._tf.runtime import static_dims

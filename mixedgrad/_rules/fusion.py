@@ -4,7 +4,8 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 
 from mixedgrad._rules import curves, norm_finder
 from mixedgrad._rules.kernels import kernels_for
-from mixedgrad._rules.op import Node, Options
+from mixedgrad._rules.node import Node
+from mixedgrad._rules.walker import Options
 from mixedgrad._tf import xla
 
 _Step = tuple[Node, Sequence[bool]]

@@ -12,8 +12,9 @@ from mixedgrad._rules.arithmetic import unbroadcast
 from mixedgrad._rules.declared import declared
 from mixedgrad._rules.forms import Einsum, Form, Operands, Reading
 from mixedgrad._rules.kernels import emulated, kernels_for
-from mixedgrad._rules.op import Adjoint, Op
+from mixedgrad._rules.op import Op
 from mixedgrad._rules.scaled import Scaled
+from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, dims_of, estimated_size, size_of
 from mixedgrad._tf import xla
 

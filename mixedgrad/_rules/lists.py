@@ -5,8 +5,9 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._dtypes import HALF, cast, wide_dtype
-from mixedgrad._rules.op import Adjoint, Op, Options
+from mixedgrad._rules.op import Op
 from mixedgrad._rules.table import rule, stock
+from mixedgrad._rules.walker import Adjoint, Options
 from mixedgrad._tf import graphs
 
 

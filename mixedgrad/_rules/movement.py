@@ -8,8 +8,9 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE, cast, wide_dtype
 from mixedgrad._rules.declared import declared
-from mixedgrad._rules.op import Adjoint, Op
+from mixedgrad._rules.op import Op
 from mixedgrad._rules.table import rule, stock
+from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, join, shape_of
 from mixedgrad._tf import graphs, xla
 

@@ -14,9 +14,10 @@ from mixedgrad._dtypes import widen
 from mixedgrad._rules.arithmetic import broadcast_axes
 from mixedgrad._rules.declared import stored
 from mixedgrad._rules.kernels import kernels_for
-from mixedgrad._rules.op import Adjoint, Op
+from mixedgrad._rules.op import Op
 from mixedgrad._rules.scaled import Bounds, Scaled, scaled_rule, times
 from mixedgrad._rules.table import rule
+from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, dims_of, shape_of, size_of
 from mixedgrad._tf.runtime import static_dims
 

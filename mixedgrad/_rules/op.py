@@ -1,98 +1,14 @@
-"""What a rule is given: a recorded op, seen in float32, and the services of the walk."""
+"""What a rule is given: a recorded op, seen in float32."""
 
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import tensorflow as tf
 
 from mixedgrad._dtypes import HALF, wide_dtype
+from mixedgrad._rules.node import Dropped, Node
+from mixedgrad._rules.walker import Adjoint, Walker
 from mixedgrad._shapes import as_vector, shape_of
-from mixedgrad._tf import runtime
-
-Adjoint = Any  # A tensor, `IndexedSlices`, `Scaled`, or `None` for zero.
-Pullback = Callable[[Sequence[Adjoint]], list[Adjoint]]
-
-
-class Dropped:
-    """Stands for an eager tensor whose value no rule needs."""
-
-    __slots__ = ("device", "dims", "dtype")
-
-    def __init__(self, dims: Any, dtype: tf.DType, device: str = "") -> None:
-        self.dims, self.dtype, self.device = dims, dtype, device
-
-    def _shape_tuple(self) -> Any:
-        return self.dims
-
-    @property
-    def shape(self) -> tf.TensorShape:
-        return tf.TensorShape(self.dims)
-
-
-@dataclasses.dataclass(slots=True, eq=False)
-class Node:
-    """One recorded op, eager or in a graph."""
-
-    type: str
-    input_keys: Sequence[int]
-    output_keys: Sequence[int]
-    inputs: Sequence[Any]  # Tensors, or `Dropped`.
-    outputs: Sequence[Any]
-    attrs: Sequence[Any] = ()  # Of an eager op: names and values, alternating.
-    op: tf.Operation | None = None
-    backward: Any = None  # Of a composite call: the function that came with it.
-    captured: Sequence[tf.Tensor] = ()  # Of a called `tf.function`: what `backward` reads.
-
-    def attr(self, name: str) -> Any:
-        if self.op is not None:
-            return self.op.get_attr(name)
-        return runtime.eager_attr(self.type, self.attrs, name)
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """How a walk runs its rules."""
-
-    rescale: bool = True
-    kernels: str = "float32"
-    # Whether the adjoint of a list of half tensors holds float32.
-    wide_lists: bool = True
-    # Forward mode needs rules that are linear, and a derivative for every op that they emit.
-    linear_only: bool = False
-    complete: bool = False
-
-
-class NotLinearError(ValueError):
-    """A walk with `linear_only` or `complete` met an op that it can't vouch for."""
-
-
-class Walker(Protocol):
-    """The walk, for rules that must differentiate something themselves."""
-
-    @property
-    def options(self) -> Options: ...
-
-    def with_options(self, **changes: Any) -> "Walker": ...
-
-    def plain(self) -> "Walker":
-        """One with float32 kernels, which holds nothing of any tape."""
-
-    def pull_through(
-        self, graph: Any, targets: Sequence[Any], sources: Sequence[Any], cotangents: Sequence[Any]
-    ) -> list[Adjoint]:
-        """Walks a whole function graph."""
-
-    def dependencies(self, graph: Any) -> list[set[int]]:
-        """For each output of a function graph, the inputs that it can be differentiated by."""
-
-    def vjp(
-        self, function: Callable[[], Sequence[Any]], sources: Sequence[Any]
-    ) -> tuple[Sequence[Any], Pullback]:
-        """Records a call, and returns its flat outputs and their pullback."""
-
-    def is_recorded(self) -> bool:
-        """Whether another tape will differentiate what the rules compute."""
 
 
 class _Widened(Sequence[Any]):

@@ -11,8 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE, cast
-from mixedgrad._rules.op import Adjoint, NotLinearError, Op, Pullback, Walker
+from mixedgrad._rules.op import Op
 from mixedgrad._rules.table import rule
+from mixedgrad._rules.walker import Adjoint, NoForwardModeError, Pullback, Walker
 from mixedgrad._tf import runtime
 
 
@@ -72,7 +73,7 @@ class _Remembered:
 @rule("EagerPyFunc", outputs=True)
 def _py_function(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
     if op.walker.options.linear_only:
-        raise NotLinearError("a tf.py_function, whose inside is unknown, lies on the path")
+        raise NoForwardModeError("a tf.py_function, whose inside is unknown, lies on the path")
     function = runtime.host_function(op.get_attr("token"))
     dtypes = [output.dtype for output in op.outputs]
     body = runtime.swap_host_body(

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 import tensorflow as tf
 
 from mixedgrad._dtypes import widen
-from mixedgrad._rules.op import Adjoint, Op
+from mixedgrad._rules.op import Op
+from mixedgrad._rules.walker import Adjoint
 
 
 class Bounds(NamedTuple):

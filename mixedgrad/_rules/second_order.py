@@ -4,8 +4,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._rules.op import Adjoint, NotLinearError, Op
+from mixedgrad._rules.op import Op
 from mixedgrad._rules.table import rule, stock, stock_in_float32
+from mixedgrad._rules.walker import Adjoint, NoForwardModeError
 from mixedgrad._shapes import as_vector, shape_of
 
 
@@ -32,5 +33,5 @@ def _cumulative_logsumexp(op: Op, cotangent: tf.Tensor) -> Any:
     # TensorFlow's rule takes logarithms of the cotangent's positive and negative parts. The result
     # is linear, but its derivative at a zero cotangent comes out as zero.
     if op.walker.options.linear_only:
-        raise NotLinearError("the rule of CumulativeLogsumexp can't be transposed")
+        raise NoForwardModeError("the rule of CumulativeLogsumexp can't be transposed")
     return stock_in_float32(op, cotangent)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from mixedgrad._dtypes import HALF
-from mixedgrad._rules.op import Adjoint, Op
+from mixedgrad._rules.op import Op
+from mixedgrad._rules.walker import Adjoint
 from mixedgrad._tf import runtime
 
 RuleFunction = Callable[..., Any]

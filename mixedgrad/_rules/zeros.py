@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE, wide_dtype
 from mixedgrad._rules import lists
-from mixedgrad._rules.op import Adjoint, Options
+from mixedgrad._rules.walker import Adjoint, Options
 from mixedgrad._shapes import as_vector, shape_of
 from mixedgrad._tf import runtime
 

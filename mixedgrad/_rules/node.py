@@ -1,0 +1,45 @@
+"""One recorded op, eager or in a graph."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mixedgrad._tf import runtime
+
+
+class Dropped:
+    """Stands for an eager tensor whose value no rule needs."""
+
+    __slots__ = ("device", "dims", "dtype")
+
+    def __init__(self, dims: Any, dtype: tf.DType, device: str = "") -> None:
+        self.dims, self.dtype, self.device = dims, dtype, device
+
+    def _shape_tuple(self) -> Any:
+        return self.dims
+
+    @property
+    def shape(self) -> tf.TensorShape:
+        return tf.TensorShape(self.dims)
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Node:
+    """An op with its tensors, and the keys that tie them to other nodes'."""
+
+    type: str
+    input_keys: Sequence[int]
+    output_keys: Sequence[int]
+    inputs: Sequence[Any]  # Tensors, or `Dropped`.
+    outputs: Sequence[Any]
+    attrs: Sequence[Any] = ()  # Of an eager op: names and values, alternating.
+    op: tf.Operation | None = None
+    backward: Any = None  # Of a composite call: the function that came with it.
+    captured: Sequence[tf.Tensor] = ()  # Of a called `tf.function`: what `backward` reads.
+
+    def attr(self, name: str) -> Any:
+        if self.op is not None:
+            return self.op.get_attr(name)
+        return runtime.eager_attr(self.type, self.attrs, name)

@@ -1,0 +1,53 @@
+"""The services of the walk, as rules see them."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+Adjoint = Any  # A tensor, `IndexedSlices`, `Scaled`, or `None` for zero.
+Pullback = Callable[[Sequence[Adjoint]], list[Adjoint]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How a walk runs its rules."""
+
+    rescale: bool = True
+    kernels: str = "float32"
+    # Whether the adjoint of a list of half tensors holds float32.
+    wide_lists: bool = True
+    # Forward mode needs rules that are linear, and a derivative for every op that they emit.
+    linear_only: bool = False
+    complete: bool = False
+
+
+class NoForwardModeError(ValueError):
+    """Says why forward mode can't be used on a path."""
+
+
+class Walker(Protocol):
+    """The walk, for rules that must differentiate something themselves."""
+
+    @property
+    def options(self) -> Options: ...
+
+    def with_options(self, **changes: Any) -> "Walker": ...
+
+    def plain(self) -> "Walker":
+        """One with float32 kernels, which holds nothing of any tape."""
+
+    def pull_through(
+        self, graph: Any, targets: Sequence[Any], sources: Sequence[Any], cotangents: Sequence[Any]
+    ) -> list[Adjoint]:
+        """Walks a whole function graph."""
+
+    def dependencies(self, graph: Any) -> list[set[int]]:
+        """For each output of a function graph, the inputs that it can be differentiated by."""
+
+    def vjp(
+        self, function: Callable[[], Sequence[Any]], sources: Sequence[Any]
+    ) -> tuple[Sequence[Any], Pullback]:
+        """Records a call, and returns its flat outputs and their pullback."""
+
+    def is_recorded(self) -> bool:
+        """Whether another tape will differentiate what the rules compute."""
