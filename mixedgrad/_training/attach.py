@@ -10,8 +10,9 @@ import keras
 
 from mixedgrad import _tape_options
 from mixedgrad._tf import keras_internals, private
+from mixedgrad._tf.patches import Patch
 from mixedgrad._tf.runtime import unconverted
-from mixedgrad._training import model_hooks, rebinding, wrapping
+from mixedgrad._training import compile_hooks, model_hooks, rebinding, wrapping
 
 _Model = TypeVar("_Model", bound=keras.Model)
 
@@ -60,7 +61,7 @@ def attach(model: _Model, **options: Any) -> _Model:
         )
     for name in model_hooks.HOOKS:
         keras_internals.set_untracked(model, name, _Hooked(model, name))
-    model_hooks.set_tape_options(model, options)
+    compile_hooks.set_tape_options(model, options)
     wrapping.bring_optimizer(model)
     model.train_function = model.test_function = None
     return model
@@ -134,7 +135,7 @@ def install(**options: Any) -> contextlib.AbstractContextManager[None]:
         for name in model_hooks.HOOKS:
             # Keras compares a model's `compile` with its base's, to see if it was overridden.
             owner = keras_internals.defining_class(keras.Model, name)
-            patches.enter_context(private.Patch(owner, name, _for_every_model(name)))
+            patches.enter_context(Patch(owner, name, _for_every_model(name)))
         _installed.append(patches.pop_all())
     return _Installation(uninstall)
 

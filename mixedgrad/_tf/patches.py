@@ -1,0 +1,82 @@
+"""Replacing a name of TensorFlow's or Keras's for a while."""
+
+import functools
+import inspect
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from mixedgrad._tf.private import unsupported
+
+Wrap = Callable[[Any], Any]
+
+# What we left under someone else's patch, and the original that each only calls now.
+_left_behind: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+class _Site:
+    """A name that is patched at present, with the number of users of each of its patches.
+
+    Someone else may patch it after us. Their function then calls ours, so we set the name to a
+    relay, and change what the relay calls instead of touching the name again.
+    """
+
+    def __init__(self, owner: Any, name: str) -> None:
+        if not hasattr(owner, name):
+            raise RuntimeError(unsupported(f"it lacks the private name {owner.__name__}.{name}"))
+        self._owner, self._name, self._inherited = owner, name, name not in vars(owner)
+        self._ours = found = getattr(owner, name)
+        self._original = _left_behind.get(found, found) if inspect.isfunction(found) else found
+        self._current = self._original
+        self.users: dict[Wrap, int] = {}
+
+    def rewrap(self) -> None:
+        """Starts from the original, since threads may end their patches in any order."""
+        self._current = functools.reduce(lambda f, wrap: wrap(f), self.users, self._original)
+        if getattr(self._owner, self._name, None) is not self._ours:
+            if not self.users and inspect.isfunction(self._ours):
+                _left_behind[self._ours] = self._original
+        elif self.users:
+            self._ours = self._relay() if inspect.isfunction(self._current) else self._current
+            setattr(self._owner, self._name, self._ours)
+        elif self._inherited:
+            delattr(self._owner, self._name)
+        else:
+            setattr(self._owner, self._name, self._original)
+
+    def _relay(self) -> Callable[..., Any]:
+        @functools.wraps(self._current)
+        def relay(*args: Any, **kwargs: Any) -> Any:
+            return self._current(*args, **kwargs)
+
+        return relay
+
+
+class Patch:
+    """Replaces `owner.name` with `wrap(original)` while anyone, on any thread, holds it."""
+
+    _lock = threading.RLock()
+    _sites: ClassVar[dict[tuple[int, str], _Site]] = {}
+
+    def __init__(self, owner: Any, name: str, wrap: Wrap) -> None:
+        self._owner, self._name, self._wrap = owner, name, wrap
+        self._key = id(owner), name
+
+    def __enter__(self) -> None:
+        with self._lock:
+            site = self._sites.get(self._key) or _Site(self._owner, self._name)
+            self._sites[self._key] = site
+            site.users[self._wrap] = site.users.get(self._wrap, 0) + 1
+            if site.users[self._wrap] == 1:
+                site.rewrap()
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            site = self._sites[self._key]
+            site.users[self._wrap] -= 1
+            if not site.users[self._wrap]:
+                del site.users[self._wrap]
+                site.rewrap()
+            if not site.users:
+                del self._sites[self._key]
