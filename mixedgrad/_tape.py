@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import tensorflow as tf
 
 from mixedgrad import _sources, _tape_options
-from mixedgrad._core import explain, recorder
+from mixedgrad._core import explain, hooks
 from mixedgrad._core.numerics import Checker
 from mixedgrad._core.record import Record, Snapshot
 from mixedgrad._core.self_check import require_working_tensorflow
@@ -136,7 +136,7 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
             raise ValueError("This tape is already recording. Leave it before entering it again.")
         if self._spent:
             self._begin_record()
-        recorder.start(self._record)
+        hooks.start(self._record)
         self._recording, self._entered, self._spent = True, True, False
         return self
 
@@ -144,7 +144,7 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
     def __exit__(self, *_: object) -> None:
         if self._recording:
             self._recording = False
-            recorder.stop(self._record)
+            hooks.stop(self._record)
 
     def _require_recording(self, method: str) -> None:
         if not self._recording:

@@ -16,7 +16,8 @@ from mixedgrad._tf.runtime import key_of
 
 def node_of(op: tf.Operation, key: Callable[[tf.Tensor], int] = key_of) -> Node:
     inputs, outputs = list(op.inputs), list(op.outputs)
-    node = Node(op.type, list(map(key, inputs)), list(map(key_of, outputs)), inputs, outputs, op=op)
+    keys = list(map(key, inputs)), list(map(key_of, outputs))
+    node = Node(op.type, *keys, inputs, outputs, op=op, layer=graphs.noted_layer(op))
     name = None if op.type in graphs.CALLS else graphs.overridden_gradient(op)
     return node if name is None else custom.overridden_node(node, name)
 

@@ -1,7 +1,5 @@
 """`check_numerics=True`: stopping at the first inf or NaN, and saying where it came from."""
 
-import dataclasses
-import inspect
 import pathlib
 from collections.abc import Sequence
 from typing import Any
@@ -46,29 +44,14 @@ _GENERAL = "Look for values that have grown too large: scale the data, or lower 
 _INHERITED = "It was already in the input of this op: check the data and the weights."
 
 
-@dataclasses.dataclass(frozen=True)
-class _Origin:
-    layer: str | None
-    line: str | None
-
-    @classmethod
-    def here(cls) -> "_Origin":
-        frame, layer = inspect.currentframe(), None
-        while frame is not None and layer is None:
-            if frame.f_code.co_name == "__call__":
-                owner = frame.f_locals.get("self")
-                layer = (owner.path or owner.name) if isinstance(owner, keras.Layer) else None
-            frame = frame.f_back
-        line = next(
-            (
-                f"{filename}:{number}"
-                for filename, number in reversed(graphs.source_lines())
-                if not filename.startswith((*_LIBRARIES, "<frozen"))
-                and not filename.endswith("contextlib.py")
-            ),
-            None,
-        )
-        return cls(layer, line)
+def _users_line() -> str | None:
+    lines = (
+        f"{filename}:{number}"
+        for filename, number in reversed(graphs.source_lines())
+        if not filename.startswith((*_LIBRARIES, "<frozen"))
+        and not filename.endswith("contextlib.py")
+    )
+    return next(lines, None)
 
 
 def _floats(values: Sequence[Any]) -> list[tf.Tensor]:
@@ -90,12 +73,12 @@ class Checker:
     """Checks what one tape tracks: at once in eager, and with assertions in a graph."""
 
     def __init__(self) -> None:
-        self._origins: dict[int, _Origin] = {}
+        self._lines: dict[int, str | None] = {}
         self._last_assertion: tf.Operation | None = None
 
     def forward(self, node: Node) -> None:
         # An Identity makes no NaN, and asserting on one that a loop's body returns makes a cycle.
-        self._origins.update(dict.fromkeys(node.output_keys, _Origin.here()))
+        self._lines.update(dict.fromkeys(node.output_keys, _users_line()))
         if node.type != "Identity":
             self._check(node, "forward", node.inputs, node.outputs)
 
@@ -113,7 +96,7 @@ class Checker:
         if (
             called
             or handles
-            or not (watched.isdisjoint(inputs) and self._origins.keys().isdisjoint(inputs))
+            or not (watched.isdisjoint(inputs) and self._lines.keys().isdisjoint(inputs))
         ):
             self.forward(graph_nodes.node_of(op))
 
@@ -152,12 +135,12 @@ class Checker:
             )
 
     def _message(self, node: Node, direction: str, inherited: bool) -> str:
-        origin = self._origins.get(node.output_keys[0], _Origin(None, None))
+        line, layer = self._lines.get(node.output_keys[0]), node.layer
         half = node.outputs[0].dtype == tf.float16
         remedy = _REMEDIES.get(node.type, _OVERFLOW if half else _GENERAL)
         return (
             f"An inf or NaN appeared in the {direction} pass of {node.type}"
-            + (f", in layer {origin.layer}" if origin.layer else "")
-            + (f", called at {origin.line}" if origin.line else "")
+            + (f", in layer {layer.path or layer.name}" if layer is not None else "")
+            + (f", called at {line}" if line else "")
             + f". {_INHERITED if inherited else remedy}"
         )

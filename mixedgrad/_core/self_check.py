@@ -1,12 +1,16 @@
-"""On a TensorFlow newer than any that was tested, checks once that recording still works."""
+"""On a TensorFlow or a Keras newer than any that was tested, checks once that recording works."""
 
 import functools
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from mixedgrad._core.walk import Walk
-from mixedgrad._tf import private
+from mixedgrad._core import hooks
+from mixedgrad._core.record import Record
+from mixedgrad._core.walk import Walk, prune
+from mixedgrad._tf import keras_internals, private
+from mixedgrad._tf.runtime import key_of
 
 
 def _slope(x: tf.Variable) -> tf.Tensor:
@@ -25,6 +29,21 @@ def _slope(x: tf.Variable) -> tf.Tensor:
     return Walk().vjp(total, [x])[1]([tf.constant(1.0)])[0]
 
 
+def _check_keras() -> None:
+    """A mixed-precision layer's ops know their layer, and lead to the variable that it holds."""
+    layer = keras.layers.Dense(1, None, False, "ones", dtype="mixed_bfloat16", name="self_check")
+    layer.build((1, 1))
+    handle = keras_internals.stored_value(layer.kernel).handle
+    walk = Walk()
+    record = Record(walk, watch_accessed=True)
+    with hooks.recording(record):
+        y = layer(tf.constant([[3.0]]))
+    nodes, seeds = record.snapshot().nodes, {key_of(y): tf.ones([1, 1])}
+    steps = prune(nodes, seeds, [key_of(handle)])
+    np.testing.assert_equal({node.layer for node in nodes}, {layer})
+    np.testing.assert_array_equal(walk.run(steps, seeds.items(), [key_of(handle)]), [[[3]]])
+
+
 @functools.cache
 def _check() -> None:
     try:
@@ -32,6 +51,7 @@ def _check() -> None:
             x = tf.Variable(2.0, trainable=False)
             slopes = [_slope(x), tf.function(lambda: _slope(x), autograph=False)()]
             np.testing.assert_array_equal(slopes, [11, 11])
+            _check_keras()
     except Exception as error:  # Changed internals can fail in any way at all.
         raise RuntimeError(private.unsupported("recording gradients no longer works")) from error
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from mixedgrad._core import graph_nodes, recorder
+from mixedgrad._core import graph_nodes, hooks, recorder
 from mixedgrad._core.adjoints import Adjoints
 from mixedgrad._core.numerics import Checker
 from mixedgrad._core.record import Record, carries_adjoint, differentiable_keys
@@ -169,7 +169,7 @@ class Walk:
         record = Record(self, persistent=False)
         leaves = [Leaf.of(x) if isinstance(x, tf.Tensor | tf.Variable) else None for x in sources]
         watched = [leaf.tensor for leaf in leaves if leaf and leaf.differentiable]
-        with recorder.recording(record):
+        with hooks.recording(record):
             for tensor in watched:
                 record.watch(tensor)
             outputs = [tf.convert_to_tensor(output) for output in function()]

@@ -19,6 +19,7 @@ BodyPullback = Callable[[Any, Sequence[tf.Tensor], Sequence[tf.Tensor], Sequence
 
 class _Lent(threading.local):
     pullback: BodyPullback | None = None
+    undo: contextlib.ExitStack | None = None
 
 
 _lent = _Lent()
@@ -56,3 +57,19 @@ def lent_pullback() -> BodyPullback | None:
 def differentiated_by(pullback: BodyPullback) -> Iterator[None]:
     with _patch, _lending(pullback):
         yield
+
+
+@contextlib.contextmanager
+def building_a_call() -> Iterator[None]:
+    """Around the making of a called function's forward and backward pair."""
+    previous = _lent.undo
+    try:
+        with contextlib.ExitStack() as _lent.undo:
+            yield
+    finally:
+        _lent.undo = previous
+
+
+def until_the_call_is_built() -> contextlib.ExitStack | None:
+    """Where to undo a change to a called function's graph, which other programs share."""
+    return _lent.undo

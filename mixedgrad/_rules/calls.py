@@ -54,7 +54,8 @@ def prepared_for_our_walk(function: Any, walker: Walker) -> Iterator[Any]:
     """A stand-in to call for a concrete function that an eager tape is about to record."""
     # A stock tape that records the same call will feed the same backward function.
     wide = not runtime.stock_tape_is_recording()
-    with _wide_signatures, bodies.differentiated_by(_FunctionPullback(walker, wide)):
+    pullback = _FunctionPullback(walker, wide)
+    with _wide_signatures, bodies.building_a_call(), bodies.differentiated_by(pullback):
         yield graphs.twin_function(function, (walker.options, wide))
 
 
@@ -72,7 +73,8 @@ def _call_in_graph(op: Op, *cotangents: Adjoint) -> Any:
         _at_boundary(op, cotangent, output) if runtime.is_trainable(output) else None
         for cotangent, output in zip(given, call.outputs, strict=True)
     ]
-    with _wide_signatures, bodies.differentiated_by(_FunctionPullback(op.walker, wide=True)):
+    pullback = _FunctionPullback(op.walker, wide=True)
+    with _wide_signatures, bodies.building_a_call(), bodies.differentiated_by(pullback):
         return graphs.twin_call_gradient(call, op.walker.options)(call, *seeds)
 
 

@@ -15,27 +15,17 @@ from mixedgrad._rules.scaled import Scaled
 from mixedgrad._rules.table import rule
 from mixedgrad._rules.walker import Adjoint, NoForwardModeError
 from mixedgrad._rules.zeros import value_dtype, zero_adjoint
-from mixedgrad._tf import runtime
-
-# TensorFlow's own uses, by the qualified name of their gradient function.
-_KNOWN = {
-    "swish.<locals>.swish_impl.<locals>.grad": "Silu",
-    "tanh.<locals>._tanh_float64.<locals>.grad": "Tanh64",
-    "recompute_grad.<locals>.inner.<locals>.grad_wrapper": "Recompute",
-}
+from mixedgrad._tf import composites, runtime
 
 
 def custom_node(node: Node, backward: Callable[..., Any]) -> Node:
     """Gives a call that brought its own `backward` a rule of ours, if we know the call."""
     if isinstance(backward, declared.Announcement):
         return dataclasses.replace(node, type="Declared", attrs=(backward.primitive,))
-    scope = runtime.closure_of(backward)
-    gradient = scope.get("grad_fn")
-    known = _KNOWN.get(getattr(gradient, "__qualname__", ""))
-    if known is None or not gradient.__module__.startswith("tensorflow."):
+    known = composites.known_custom_gradient(backward)
+    if known is None:
         return dataclasses.replace(node, type="CustomGradient", backward=backward)
-    # In a graph the call is one `IdentityN` of its results, then its arguments and variables.
-    results = scope.get("flat_result_len", 0) if node.op is not None else 0
+    results = 0 if node.op is None else composites.result_count(backward)
     outputs = slice(results or None)
     return Node(
         known,
@@ -44,6 +34,7 @@ def custom_node(node: Node, backward: Callable[..., Any]) -> Node:
         node.inputs[results:],
         node.outputs[outputs],
         backward=backward if known == "Recompute" else None,
+        layer=node.layer,
     )
 
 
@@ -52,7 +43,7 @@ def overridden_node(node: Node, name: str) -> Node:
     if (ours := declared.node_in_graph(node, name)) is not None:
         return ours
     registered = runtime.registered_gradient(name)
-    backward = runtime.closure_of(registered).get("tape_grad_fn")
+    backward = composites.custom_backward(registered)
     if backward is not None:
         return custom_node(node, backward)
 
@@ -109,13 +100,12 @@ def _copy(value: Any) -> Any:
 @rule("Recompute", inputs=(), raw=True)
 def _recompute(op: Op, *cotangents: Adjoint) -> Sequence[Adjoint]:
     """Runs the function again on our tape, which an outer tape can record like anything else."""
-    scope = runtime.closure_of(op.node.backward)
-    call = runtime.closure_of(scope["grad_fn"])
-    arguments = tf.nest.map_structure(_copy, _after(call["args"], cotangents))
-    sources = [*runtime.gradient_components(tf.nest.flatten(arguments)), *scope["variables"]]
+    call = composites.recomputed_call(op.node.backward)
+    arguments = tf.nest.map_structure(_copy, _after(call.args, cotangents))
+    sources = [*runtime.gradient_components(tf.nest.flatten(arguments)), *call.variables]
 
     def again() -> list[Any]:
-        result = call["f"](*arguments, **call["kwargs"])
+        result = call.function(*arguments, **call.kwargs)
         return runtime.gradient_components(tf.nest.flatten(result))
 
     _, pullback = op.walker.vjp(again, sources)

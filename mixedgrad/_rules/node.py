@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from mixedgrad._tf import runtime
@@ -38,6 +39,7 @@ class Node:
     op: tf.Operation | None = None
     backward: Any = None  # Of a composite call: the function that came with it.
     captured: Sequence[tf.Tensor] = ()  # Of a called `tf.function`: what `backward` reads.
+    layer: keras.Layer | None = None  # The innermost one whose call made the op.
 
     def attr(self, name: str) -> Any:
         if self.op is not None:

@@ -11,10 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE, cast
+from mixedgrad._rules import bodies
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.table import rule
 from mixedgrad._rules.walker import Adjoint, NoForwardModeError, Pullback, Walker
-from mixedgrad._tf import runtime
+from mixedgrad._tf import composites
 
 
 def as_results(returned: Any, dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:
@@ -70,15 +71,25 @@ class _Remembered:
         return pullback
 
 
+def _remembering(op: Op) -> _Remembered:
+    """Changes the op only for the program that holds this backward pass."""
+    body = composites.host_body(op.node.op)
+    if isinstance(body, _Remembered):
+        return body
+    remembered = _Remembered(body, [output.dtype for output in op.outputs], op.walker)
+    undo = bodies.until_the_call_is_built()
+    if undo is None:
+        composites.replace_host_body(op.node.op, remembered)
+    else:
+        undo.enter_context(composites.running_instead(op.node.op, remembered))
+    return remembered
+
+
 @rule("EagerPyFunc", outputs=True)
 def _py_function(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
     if op.walker.options.linear_only:
         raise NoForwardModeError("a tf.py_function, whose inside is unknown, lies on the path")
-    function = runtime.host_function(op.get_attr("token"))
-    dtypes = [output.dtype for output in op.outputs]
-    body = runtime.swap_host_body(
-        function, lambda f: f if isinstance(f, _Remembered) else _Remembered(f, dtypes, op.walker)
-    )
+    body = _remembering(op)
     inputs, outputs = len(op.inputs), len(op.outputs)
     wanted = [i for i, x in enumerate(op.inputs) if op.needs[i] and x.dtype in DIFFERENTIABLE]
     seeded = [i for i, cotangent in enumerate(cotangents) if cotangent is not None]

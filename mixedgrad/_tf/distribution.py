@@ -9,7 +9,8 @@ import keras
 import tensorflow as tf
 
 from mixedgrad._tf import keras_internals
-from mixedgrad._tf.private import Patch, private
+from mixedgrad._tf.patches import Patch
+from mixedgrad._tf.private import private
 
 _lib = private(
     "tensorflow.python.distribute.distribute_lib",

@@ -5,12 +5,14 @@ import copy
 import functools
 import inspect
 import types
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._tf.private import Patch, private
+from mixedgrad._tf.patches import Patch
+from mixedgrad._tf.private import private, require_attribute
 
 _context = private("tensorflow.python.eager.context", "Context.get_function_def")
 _concrete = private(
@@ -19,6 +21,7 @@ _concrete = private(
     "_DelayedRewriteGradientFunctions._rewrite_forward_and_call_backward",
 )
 private("tensorflow.python.eager.polymorphic_function.polymorphic_function", "Function._clone")
+private("tensorflow", "Graph._add_function_recursive", "Graph._get_function", "Graph._nodes_by_id")
 _op_defs = private("tensorflow.python.framework.op_def_registry", "get")
 _stack = private("tensorflow.python.util.tf_stack", "extract_stack")
 _gradients = private("tensorflow.python.ops.gradients_util", "_GradientsHelper")
@@ -34,6 +37,12 @@ _pfor = private(
     "_create_op",
     "_pfor_converter_registry",
     "ConversionNotImplementedError",
+)
+
+require_attribute(tf.Operation, "_gradient_function")
+require_attribute(_concrete._DelayedRewriteGradientFunctions, "_cached_function_pairs")
+require_attribute(
+    _concrete.ConcreteFunction, "_first_order_tape_functions", "_higher_order_tape_functions"
 )
 
 FuncGraph = tf.__internal__.FuncGraph
@@ -85,6 +94,23 @@ def enclosing_graphs(graph: tf.Graph) -> list[tf.Graph]:
     while isinstance(chain[-1], FuncGraph):
         chain.append(chain[-1].outer_graph)
     return chain
+
+
+def ops_between(graph: tf.Graph, start: int, stop: int | None) -> list[tf.Operation]:
+    """`graph.get_operations()[start:stop]`, in a time that doesn't grow with the graph."""
+    count, by_id = graph.num_operations(), graph._nodes_by_id
+    if graph.version != count:  # An op that failed to be made has used up an id.
+        return graph.get_operations()[start:stop]
+    return [by_id[position + 1] for position in range(count)[start:stop]]
+
+
+def note_layer(op: tf.Operation, layer: Any) -> None:
+    if layer is not None:
+        op._mixedgrad_layer = weakref.ref(layer)
+
+
+def noted_layer(op: tf.Operation) -> Any:
+    return getattr(op, "_mixedgrad_layer", lambda: None)()
 
 
 def outside_control_flow(graph: tf.Graph) -> tf.Graph:

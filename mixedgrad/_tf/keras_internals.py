@@ -7,7 +7,8 @@ from typing import Any
 
 import keras
 
-from mixedgrad._tf.private import Patch, private
+from mixedgrad._tf.patches import Patch
+from mixedgrad._tf.private import private, require_attribute
 
 private(
     "keras",
@@ -27,6 +28,19 @@ _symbolic = private("keras.src.backend.common.symbolic_scope", "in_symbolic_scop
 _tracking = private("keras.src.utils.tracking", "no_automatic_dependency_tracking")
 _trainer = private("keras.src.backend.tensorflow.trainer", "_collective_all_reduce_multi_worker")
 _base_trainer = private("keras.src.trainers.trainer", "model_supports_jit")
+_state = private("keras.src.backend.common.global_state", "GLOBAL_STATE_TRACKER")
+_names = private("keras.src.backend.common.name_scope", "name_scope")
+
+require_attribute(_names.name_scope, "caller")
+require_attribute(keras.Variable, "_constraint", "_path", "_value")
+require_attribute(keras.Layer, "_call_signature", "_dtype_policy")
+require_attribute(keras.Model, "_compile_config")
+require_attribute(keras.DTypePolicy, "_variable_dtype")
+require_attribute(
+    keras.optimizers.Optimizer,
+    *("_distribution_strategy", "_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"),
+    *("_iterations", "_learning_rate", "_trainable_variables"),
+)
 
 reduces_across_workers = _trainer._collective_all_reduce_multi_worker
 supports_jit = _base_trainer.model_supports_jit
@@ -37,6 +51,14 @@ untracked = _tracking.no_automatic_dependency_tracking
 def patch_average_swaps(wrap: Callable[[Any], Any]) -> list[Patch]:
     names = "_swap_variables", "_finalize_ema_values"
     return [Patch(keras.callbacks.SwapEMAWeights, name, wrap) for name in names]
+
+
+def running_layer() -> keras.Layer | None:
+    """The innermost layer whose call is running on this thread."""
+    for scope in reversed(getattr(_state.GLOBAL_STATE_TRACKER, "name_scope_stack", None) or ()):
+        if isinstance(scope.caller, keras.Layer):
+            return scope.caller
+    return None
 
 
 def stored_value(variable: keras.Variable) -> Any:

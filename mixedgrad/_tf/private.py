@@ -1,26 +1,24 @@
-"""Looking up and temporarily replacing names that TensorFlow and Keras don't promise to keep."""
+"""Looking up names that TensorFlow and Keras don't promise to keep."""
 
 import functools
 import importlib
-import threading
-from collections.abc import Callable
-from typing import Any, ClassVar
+import inspect
+import types
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 SUPPORTED = "TensorFlow 2.19 to 2.22 with Keras 3.10 to 3.16"
-_NEWEST_TESTED = (2, 22)
-
-Wrap = Callable[[Any], Any]
+_NEWEST_TENSORFLOW, _NEWEST_KERAS = (2, 22), (3, 16)
 
 
-def version() -> tuple[int, ...]:
-    return tuple(int(part) for part in tf.__version__.split(".")[:2])
+def version(package: Any = tf) -> tuple[int, ...]:
+    return tuple(int(part) for part in package.__version__.split(".")[:2])
 
 
 def is_untested_version() -> bool:
-    return version() > _NEWEST_TESTED
+    return version(tf) > _NEWEST_TENSORFLOW or version(keras) > _NEWEST_KERAS
 
 
 def unsupported(problem: str) -> str:
@@ -54,50 +52,21 @@ def private(module: str, *names: str) -> Any:
     return imported
 
 
-class _Site:
-    """A name that is patched at present, with the number of users of each of its patches."""
+def require_closure(function: Any, *names: str) -> None:
+    """Checks that some function nested in `function` closes over each of `names`."""
 
-    def __init__(self, owner: Any, name: str) -> None:
-        if not hasattr(owner, name):
-            raise RuntimeError(unsupported(f"it lacks the private name {owner.__name__}.{name}"))
-        self._owner, self._name = owner, name
-        self._original, self._inherited = getattr(owner, name), name not in vars(owner)
-        self.users: dict[Wrap, int] = {}
+    def closed_over(code: types.CodeType) -> set[str]:
+        nested = (each for each in code.co_consts if isinstance(each, types.CodeType))
+        return set(code.co_freevars).union(*map(closed_over, nested))
 
-    def rewrap(self) -> None:
-        """Starts from the original, since threads may end their patches in any order."""
-        if self._inherited and not self.users:
-            delattr(self._owner, self._name)
-            return
-        wrapped = functools.reduce(lambda inner, wrap: wrap(inner), self.users, self._original)
-        setattr(self._owner, self._name, wrapped)
+    for name in set(names) - closed_over(inspect.unwrap(function).__code__):
+        raise ImportError(unsupported(f"{function.__name__} lacks the private variable {name}"))
 
 
-class Patch:
-    """Replaces `owner.name` with `wrap(original)` while anyone, on any thread, holds it."""
-
-    _lock = threading.RLock()
-    _sites: ClassVar[dict[tuple[int, str], _Site]] = {}
-
-    def __init__(self, owner: Any, name: str, wrap: Wrap) -> None:
-        self._owner, self._name, self._wrap = owner, name, wrap
-        self._key = id(owner), name
-
-    def __enter__(self) -> None:
-        with self._lock:
-            site = self._sites[self._key] = self._sites.get(self._key) or _Site(
-                self._owner, self._name
-            )
-            site.users[self._wrap] = site.users.get(self._wrap, 0) + 1
-            if site.users[self._wrap] == 1:
-                site.rewrap()
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            site = self._sites[self._key]
-            site.users[self._wrap] -= 1
-            if not site.users[self._wrap]:
-                del site.users[self._wrap]
-                site.rewrap()
-            if not site.users:
-                del self._sites[self._key]
+def require_attribute(owner: type, *names: str) -> None:
+    """Checks that a method of `owner` or of its bases mentions each of its instances' `names`."""
+    members = (member for base in owner.__mro__ for member in vars(base).values())
+    functions = (inspect.unwrap(each) for each in members if inspect.isfunction(each))
+    mentioned = set().union(*(each.__code__.co_names for each in functions))
+    for name in set(names) - mentioned:
+        raise ImportError(unsupported(f"it lacks the private name {owner.__name__}.{name}"))

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from mixedgrad._tf import graphs, runtime
-from mixedgrad._tf.private import Patch, private
+from mixedgrad._tf.patches import Patch
+from mixedgrad._tf.private import private
 
 _library = private("tensorflow.python.framework.op_def_library", "_apply_op_helper")
 _op_defs = private("tensorflow.python.framework.op_def_registry", "get")

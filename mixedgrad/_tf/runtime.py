@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from mixedgrad._tf.private import Patch, private
+from mixedgrad._tf.patches import Patch
+from mixedgrad._tf.private import private, require_attribute
 
 _pywrap = private(
     "tensorflow.python.pywrap_tfe",
@@ -27,7 +28,7 @@ _concrete = private(
 )
 _ops = private("tensorflow.python.framework.ops", "_gradient_registry", "uid")
 _gradients = private("tensorflow.python.ops.gradients_util", "PossibleTapeGradientTypes")
-_script = private("tensorflow.python.ops.script_ops", "_internal_py_func", "_py_funcs")
+_script = private("tensorflow.python.ops.script_ops", "_internal_py_func")
 _default = private("tensorflow.python.ops.default_gradient", "shape_and_dtype")
 _util = private("tensorflow.python.eager.backprop_util", "IsTrainable")
 _variables = private("tensorflow.python.ops.resource_variable_ops", "BaseResourceVariable")
@@ -36,6 +37,8 @@ _composite = private(
     "get_flat_tensors_for_gradients",
     "replace_flat_tensors_for_gradients",
 )
+
+require_attribute(tf.__internal__.EagerTensor, "_shape_tuple")
 
 StockTape = _backprop.GradientTape
 ResourceVariable = _variables.BaseResourceVariable
@@ -118,30 +121,6 @@ def registered_gradient(name: str) -> Callable[..., Any] | None:
 def variable_components(variable: tf.Variable) -> list[tf.Variable]:
     """The per-device variables that a distributed variable stands for here."""
     return list(_tape._variables_override(variable))
-
-
-def host_function(token: bytes) -> Any:
-    """The object whose `_func` a `tf.py_function` op runs."""
-    return _script._py_funcs.get(token.decode())
-
-
-def swap_host_body(function: Any, wrap: Callable[[Any], Any]) -> Any:
-    """Replaces what a `tf.py_function` op runs with `wrap` of it, and returns the replacement."""
-    function._func = wrap(function._func)
-    return function._func
-
-
-def closure_of(function: Any) -> dict[str, Any]:
-    """The variables that a nested function closes over, by name."""
-    cells = getattr(function, "__closure__", None) or ()
-    names = function.__code__.co_freevars if cells else ()
-    found = {}
-    for name, cell in zip(names, cells, strict=True):
-        try:
-            found[name] = cell.cell_contents
-        except ValueError:  # Not assigned on the path that was taken.
-            continue
-    return found
 
 
 def unconverted(function: _Function) -> _Function:

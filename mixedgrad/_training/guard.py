@@ -17,7 +17,7 @@ import tensorflow as tf
 from mixedgrad import _tape
 from mixedgrad._tf import graphs, keras_internals, resources
 from mixedgrad._tf.distribution import read, write
-from mixedgrad._tf.private import Patch
+from mixedgrad._tf.patches import Patch
 from mixedgrad._tf.runtime import unconverted
 from mixedgrad._training import gradients, journal, replicas
 from mixedgrad._training.aftermath import Aftermath, Updates

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad._tf.distribution import read
-from mixedgrad._tf.private import Patch
+from mixedgrad._tf.patches import Patch
 from mixedgrad._tf.runtime import converted, key_of, unconverted
 from mixedgrad._training import journal
 from mixedgrad._training.ledger import Ledger

@@ -8,7 +8,7 @@ from typing import Any
 
 from mixedgrad._tape import GradientTape
 from mixedgrad._tf import runtime
-from mixedgrad._tf.private import Patch
+from mixedgrad._tf.patches import Patch
 
 
 class _Thread(threading.local):

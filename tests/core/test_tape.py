@@ -12,7 +12,7 @@ from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.ops import gradients_util
 
 import mixedgrad as mg
-from mixedgrad._core import self_check
+from mixedgrad._core import recorder, self_check
 from mixedgrad._tf import private
 from tests.support import STOCK_TAPE, assert_close, gradient, normal
 
@@ -348,6 +348,55 @@ class TestBadInput:
         self_check._check.cache_clear()
         assert_close(gradient(tf.square, tf.constant(3.0)), 6)
         self_check._check.cache_clear()
-        monkeypatch.setattr("mixedgrad._core.recorder._on_announcement", lambda *args: None)
+        monkeypatch.setattr("mixedgrad._core.recorder.on_announcement", lambda *args: None)
         with pytest.raises(RuntimeError, match=r"recording gradients no longer works.*2\.99"):
             mg.GradientTape()
+
+    def test_a_newer_keras_is_checked_on_first_use(self, monkeypatch):
+        monkeypatch.setattr(keras, "__version__", "3.99.0")
+        self_check._check.cache_clear()
+        assert_close(gradient(tf.square, tf.constant(3.0)), 6)
+        self_check._check.cache_clear()
+        monkeypatch.setattr("mixedgrad._tf.keras_internals.running_layer", lambda: None)
+        with pytest.raises(RuntimeError, match=r"no longer works.*Keras 3\.99"):
+            mg.GradientTape()
+
+    def test_a_missing_closure_variable_or_attribute(self):
+        private.require_closure(tf.recompute_grad, "kwargs")
+        with pytest.raises(ImportError, match=r"recompute_grad lacks.*renamed.*Install"):
+            private.require_closure(tf.recompute_grad, "renamed")
+        with pytest.raises(ImportError, match=r"Layer\._renamed.*Install"):
+            private.require_attribute(keras.Layer, "_dtype_policy", "_renamed")
+
+
+def test_a_patch_made_inside_a_tape_survives_it_and_ours_does_not(monkeypatch):
+    original, heard = record.record_operation, []
+    with mg.GradientTape():
+        ours = record.record_operation
+        record.record_operation = theirs = lambda *args: heard.append(1) or ours(*args)
+    try:
+        assert record.record_operation is theirs
+        assert_close(gradient(tf.nn.silu, tf.zeros([])), 0.5)
+        assert (record.record_operation, bool(heard)) == (theirs, True)
+    finally:
+        record.record_operation = ours  # As a patch that ends does.
+    with mg.GradientTape():
+        pass
+    assert record.record_operation is original
+
+
+@pytest.mark.parametrize("outer", ["eager", "graph"])
+def test_a_py_function_opens_no_tape_in_inference_after_a_gradient(outer):
+    recording, noise = [], np.random.default_rng(0)
+
+    def noisy(x):
+        recording.append(recorder.we_are_recording())
+        return x * noise.uniform(1, 2)
+
+    called = tf.function(lambda x: tf.py_function(noisy, [x], "float32"), autograph=False)
+    program = lambda x: mg.value_and_grad(lambda x: tf.reshape(called(x), []))(x)
+    program = program if outer == "eager" else tf.function(program, autograph=False)
+    for _ in range(2):
+        assert_close(*program(tf.constant(1.0)))
+        called(tf.constant(1.0))
+    assert recording == [True, False] * 2

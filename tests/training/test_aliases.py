@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import mixedgrad as mg
-from mixedgrad._tf.private import Patch
+from mixedgrad._tf.patches import Patch
 from tests.support import STOCK_TAPE
 
 

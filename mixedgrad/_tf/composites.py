@@ -1,0 +1,156 @@
+"""What TensorFlow keeps in closures about a composite call: a function, or a custom gradient."""
+
+import contextlib
+import copy
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from mixedgrad._tf import graphs
+from mixedgrad._tf.private import private, require_attribute, require_closure
+
+_custom = private(
+    "tensorflow.python.ops.custom_gradient",
+    *("_eager_mode_decorator", "_graph_mode_decorator", "recompute_grad"),
+)
+_concrete = private(
+    "tensorflow.python.eager.polymorphic_function.concrete_function",
+    "_TapeGradientFunctions._wrap_backward_function",
+)
+_script = private("tensorflow.python.ops.script_ops", "EagerFunc", "_py_funcs.insert")
+_ops = private(
+    "tensorflow.python.framework.ops", "_gradient_registry._registry", "Operation._set_attr"
+)
+_wrap_backward = _concrete._TapeGradientFunctions._wrap_backward_function
+
+require_closure(_custom._eager_mode_decorator, "grad_fn", "variables")
+require_closure(_custom._graph_mode_decorator, "flat_result_len", "grad_fn", "tape_grad_fn")
+require_closure(_custom._graph_mode_decorator, "variables")
+require_closure(_custom.recompute_grad, "args", "f", "kwargs")
+require_closure(_wrap_backward, "backward", "remapped_captures", "skip_positions")
+require_attribute(_script.EagerFunc, "_func")
+
+# TensorFlow's own custom gradients, by the qualified name of their gradient function.
+_KNOWN = {
+    "swish.<locals>.swish_impl.<locals>.grad": "Silu",
+    "tanh.<locals>._tanh_float64.<locals>.grad": "Tanh64",
+    "recompute_grad.<locals>.inner.<locals>.grad_wrapper": "Recompute",
+}
+
+
+def _closure_of(function: Any) -> dict[str, Any]:
+    """The variables that a nested function closes over, by name."""
+    cells = getattr(function, "__closure__", None) or ()
+    names = function.__code__.co_freevars if cells else ()
+    found = {}
+    for name, cell in zip(names, cells, strict=True):
+        try:
+            found[name] = cell.cell_contents
+        except ValueError:  # Not assigned on the path that was taken.
+            continue
+    return found
+
+
+class PreparedCall(NamedTuple):
+    """A call's backward function, what that reads, and the outputs that it has no cotangent for."""
+
+    backward: Any
+    captured: Sequence[tf.Tensor]
+    skipped: tuple[int, ...]
+
+
+def prepared_call(announced: Callable[..., Any]) -> PreparedCall | None:
+    """`None` unless a called `tf.function` announced this as its backward function."""
+    scope = _closure_of(announced)
+    if "remapped_captures" not in scope:
+        return None
+    skipped = tuple(scope["skip_positions"])
+    return PreparedCall(scope["backward"], scope["remapped_captures"], skipped)
+
+
+def known_custom_gradient(backward: Callable[..., Any]) -> str | None:
+    """Our name for the call, if it is one that TensorFlow itself gives a custom gradient."""
+    gradient: Any = _closure_of(backward).get("grad_fn")
+    known = _KNOWN.get(getattr(gradient, "__qualname__", ""))
+    return known if known and gradient.__module__.startswith("tensorflow.") else None
+
+
+def result_count(backward: Callable[..., Any]) -> int:
+    """In a graph, a custom gradient is one `IdentityN` of this many results, then its inputs."""
+    return _closure_of(backward)["flat_result_len"]
+
+
+def custom_backward(registered: Callable[..., Any] | None) -> Callable[..., Any] | None:
+    """The backward function, if `tf.custom_gradient` registered this rule."""
+    return _closure_of(getattr(registered, "held", lambda: registered)()).get("tape_grad_fn")
+
+
+class Recomputed(NamedTuple):
+    function: Callable[..., Any]
+    args: Any
+    kwargs: dict[str, Any]
+    variables: Sequence[tf.Variable]
+
+
+def recomputed_call(backward: Callable[..., Any]) -> Recomputed:
+    """The call that `tf.recompute_grad` would repeat."""
+    scope = _closure_of(backward)
+    call = _closure_of(scope["grad_fn"])
+    return Recomputed(call["f"], call["args"], call["kwargs"], scope["variables"])
+
+
+def _keep(value: Any, graph: tf.Graph) -> None:
+    graph._mixedgrad_kept = getattr(graph, "_mixedgrad_kept", [])
+    graph._mixedgrad_kept.append(value)
+
+
+class _WeakRule:
+    def __init__(self, rule: Callable[..., Any]) -> None:
+        self.held: Callable[[], Any] = weakref.ref(rule)
+
+    def __call__(self, *args: Any) -> Any:
+        return self.held()(*args)
+
+
+def release_custom_gradients_with(owner: tf.Graph, graph: tf.Graph) -> None:
+    """Lets the custom gradients that were made in `graph` be freed when `owner` is.
+
+    TensorFlow registers each for good, and so keeps its graph and all that the graph captured.
+    """
+    registry = _ops._gradient_registry._registry
+    for op in graph.get_operations():
+        name = graphs.overridden_gradient(op) if op.type == "IdentityN" else None
+        rule = registry.get(name, {}).get("type")
+        if "tape_grad_fn" in _closure_of(rule):
+            _keep(rule, owner)
+            registry[name]["type"] = _WeakRule(rule)
+            weakref.finalize(rule, registry.pop, name, None)
+
+
+def host_body(op: tf.Operation) -> Callable[..., Any]:
+    """The Python function that a `tf.py_function` op runs."""
+    return _script._py_funcs.get(op.get_attr("token").decode())._func
+
+
+@contextlib.contextmanager
+def running_instead(op: tf.Operation, body: Callable[..., Any]) -> Iterator[None]:
+    """Functions that are made from the op's graph inside run `body`. Others stay as they are."""
+    token = op.get_attr("token")
+    replace_host_body(op, body)
+    try:
+        yield
+    finally:
+        _set_token(op, token)
+
+
+def replace_host_body(op: tf.Operation, body: Callable[..., Any]) -> None:
+    twin = copy.copy(_script._py_funcs.get(op.get_attr("token").decode()))
+    twin._func = body
+    _keep(twin, op.graph)  # A token is a weak reference.
+    _set_token(op, _script._py_funcs.insert(twin))
+
+
+def _set_token(op: tf.Operation, token: str | bytes) -> None:
+    op._set_attr("token", tf.compat.v1.AttrValue(s=tf.compat.as_bytes(token)))
