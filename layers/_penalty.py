@@ -11,6 +11,8 @@ import tensorflow as tf
 
 from mixedgrad._norms import RecordedCall, require_count
 from mixedgrad._notices import warn_once
+from mixedgrad._rules.registry import entry_for
+from mixedgrad._tape import record_of
 from mixedgrad._tf import graphs, keras_internals
 from mixedgrad._tf.runtime import unconverted
 from mixedgrad._training import rebinding
@@ -18,10 +20,6 @@ from mixedgrad._training import rebinding
 from ._wrapper import Wrapper
 
 Selection = int | str | Sequence[int | str] | None
-
-# XLA can't compile a recurrent layer's backward loop inside a branch, and on a CPU it runs a
-# convolution there several times slower.
-_SLOW_IN_XLA_BRANCHES = ("Conv", "DepthwiseConv", "While", "StatelessWhile")
 
 
 def require_number(name: str, value: Any) -> None:
@@ -194,10 +192,8 @@ class Penalty(Wrapper):
         if self.every == 1:
             return penalty()
         due = step % self.every == 0
-        types = call.tape._op_types()
-        slow = graphs.under_xla() and any(
-            op_type.startswith(_SLOW_IN_XLA_BRANCHES) for op_type in types
-        )
+        nodes = record_of(call.tape).snapshot().nodes
+        slow = graphs.under_xla() and any(entry_for(node.type).slow_in_xla_branch for node in nodes)
         if slow:
             warn_once(
                 "Under XLA, a penalty around convolutions or loops is computed on every step, and "

@@ -12,7 +12,7 @@ from mixedgrad._dtypes import cast, widen
 from mixedgrad._functional.arguments import dense
 from mixedgrad._notices import warn_once
 from mixedgrad._shapes import as_vector, shape_of
-from mixedgrad._tape import GradientTape
+from mixedgrad._tape import GradientTape, record_of
 from mixedgrad._tf import keras_internals, runtime
 
 Vectors = list[tf.Tensor]  # One batch for each input, or for each output.
@@ -136,7 +136,7 @@ def root(squared: tf.Tensor) -> tf.Tensor:
 
 
 def squared_gradient_norm(call: RecordedCall) -> tf.Tensor:
-    if call.tape._ends_in("Softmax", call.outputs):
+    if record_of(call.tape).snapshot().ends_in("Softmax", call.outputs):
         warn_once(
             "A softmax sums to 1, so the gradient of its summed output is zero and this penalty "
             "does nothing. Wrap the layers that give the logits, and apply the softmax after."

@@ -104,6 +104,7 @@ def _origin_of_copies(wrapper: Any, read: Callable[[], tf.Tensor]) -> Any:
 class Leaf:
     """One source or target. For a variable, `tensor` is its handle."""
 
+    key: int | None  # In a record. `None` for a source that the record doesn't track.
     tensor: tf.Tensor
     dtype: tf.DType
     shape: tf.TensorShape
@@ -113,15 +114,17 @@ class Leaf:
     @classmethod
     def of(cls, value: Any) -> "Leaf":
         if isinstance(value, tf.Variable):
-            return cls(value.handle, tf.as_dtype(value.dtype), value.shape, variable=value)
+            return cls(
+                runtime.key_of(value.handle),
+                value.handle,
+                tf.as_dtype(value.dtype),
+                value.shape,
+                variable=value,
+            )
         if isinstance(value, tf.IndexedSlices):
             return dataclasses.replace(cls.of(value.values), slices=value)
         shape, dtype = runtime.shape_and_dtype(value)
-        return cls(value, tf.as_dtype(dtype), shape)
-
-    @property
-    def key(self) -> int:
-        return runtime.key_of(self.tensor)
+        return cls(runtime.key_of(value), value, tf.as_dtype(dtype), shape)
 
     @property
     def differentiable(self) -> bool:

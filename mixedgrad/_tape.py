@@ -11,14 +11,14 @@ import tensorflow as tf
 from mixedgrad import _sources, _tape_options
 from mixedgrad._core import explain, hooks
 from mixedgrad._core.numerics import Checker
-from mixedgrad._core.record import Record, Snapshot
+from mixedgrad._core.record import Record
 from mixedgrad._core.self_check import require_working_tensorflow
-from mixedgrad._core.walk import Walk, prune
+from mixedgrad._core.walk import Walk
 from mixedgrad._cotangents import cotangents_for
 from mixedgrad._dtypes import rounded
 from mixedgrad._jacobians.jacobian import Request, jacobians, require_room
-from mixedgrad._jacobians.linear import End, Linearization
-from mixedgrad._rules.walker import Adjoint, Options
+from mixedgrad._jacobians.linear import Linearization
+from mixedgrad._rules.walker import Options
 from mixedgrad._shapes import shape_of
 from mixedgrad._sources import Leaf, Structure
 from mixedgrad._tf import graphs
@@ -72,10 +72,6 @@ def _one_leaf(value: Any, role: str, method: str) -> Leaf:
     return leaves[0]
 
 
-def _end(leaf: Leaf, snapshot: Snapshot) -> End:
-    return End(snapshot.key(leaf.tensor), leaf.tensor, leaf.dtype, leaf.shape)
-
-
 class GradientTape(StockTape):  # For `isinstance` alone: no method of the base is used.
     """Records operations for differentiation: a drop-in for `tf.GradientTape`.
 
@@ -122,7 +118,6 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
         self._begin_record()
 
     def _begin_record(self) -> None:
-        self._declined: set[tuple[int, int]] = set()
         self._record = Record(
             Walk(self._options),
             persistent=self._persistent,
@@ -195,46 +190,13 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
             raise RuntimeError("This tape has recorded nothing. Use it in a `with` block first.")
 
     def _linearize(self, targets: Sequence[Leaf], sources: Sequence[Leaf]) -> Linearization:
-        """The steps from sources to targets. This spends a tape that isn't persistent.
-
-        A source that isn't tracked gets a key that nothing reaches.
-        """
-        snapshot = self._record.snapshot()
+        """This spends a tape that isn't persistent."""
+        # Read first: only an open tape can see into the loop's body that it is called from.
+        linear = Linearization.of(self._record, targets, sources)
         if not self._persistent:
             self.__exit__()
-            self._record.release(snapshot)
             self._spent = True
-        ends = [_end(leaf, snapshot) for leaf in targets]
-        starts = [
-            end if leaf.differentiable and end.key in snapshot.tracked else end._replace(key=-1)
-            for leaf in sources
-            for end in [_end(leaf, snapshot)]
-        ]
-        steps = prune(snapshot.nodes, (end.key for end in ends), (end.key for end in starts))
-        return Linearization(Walk(self._options, self._record.checker), steps, ends, starts)
-
-    def _ends_in(self, op_type: str, tensors: Sequence[tf.Tensor]) -> bool:
-        """Whether ops of this type made all the tensors, but for casts and reshaping."""
-        snapshot = self._record.snapshot()
-        makers = {key: mark for mark in snapshot.marks for key in mark.output_keys}
-
-        def made_by(key: int) -> str | None:
-            while key in makers and makers[key].type in ("Cast", "Identity", "Reshape"):
-                key = makers[key].input_keys[0]
-            return makers[key].type if key in makers else None
-
-        return all(made_by(snapshot.key(tensor)) == op_type for tensor in tensors)
-
-    def _op_types(self) -> set[str]:
-        return {node.type for node in self._record.snapshot().nodes}
-
-    def _wide_gradient(
-        self, targets: Sequence[Leaf], sources: Sequence[Leaf], cotangents: Sequence[Adjoint]
-    ) -> list[Adjoint]:
-        linear = self._linearize(targets, sources)
-        seeds = zip((end.key for end in linear.targets), cotangents, strict=True)
-        keys = [end.key for end in linear.sources]
-        return linear.walk.run(linear.steps, seeds, keys, self._declined)
+        return linear
 
     @unconverted
     def gradient(
@@ -260,7 +222,8 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
         zeros = _wants_zeros(unconnected_gradients)
         targets, structure = Structure(target, "target").leaves, Structure(sources)
         cotangents = cotangents_for(targets, output_gradients)
-        adjoints = self._wide_gradient(targets, structure.leaves, cotangents)
+        linear = self._linearize(targets, structure.leaves)
+        adjoints = linear.pull_back_once(cotangents, self._record.declined)
         gradients = structure.pack(
             [
                 leaf.zeros()
@@ -276,7 +239,7 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
         return gradients
 
     def _jacobians(
-        self, target: Leaf, sources: Sequence[Leaf], request: Request, zeros: bool
+        self, target: Leaf, sources: Sequence[Leaf], request: Request, *, zeros: bool
     ) -> list[tf.Tensor | None]:
         if target.slices is not None:
             raise ValueError(
@@ -325,7 +288,7 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
             max_bytes=max_bytes,
         )
         leaf, structure = _one_leaf(target, "target", "jacobian"), Structure(sources)
-        results = self._jacobians(leaf, structure.leaves, request, zeros)
+        results = self._jacobians(leaf, structure.leaves, request, zeros=zeros)
         return structure.pack(results, composites=False)
 
     @unconverted
@@ -357,6 +320,13 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
         )
         y = _one_leaf(target, "target", "batch_jacobian")
         x = _one_leaf(source, "source", "batch_jacobian")
+        for role, value in (("target", target), ("source", source)):
+            if isinstance(_sources.unwrap(value, role), tf.RaggedTensor | tf.SparseTensor):
+                raise ValueError(
+                    f"batch_jacobian needs a dense {role}, with a row for each example. Received: "
+                    f"a {type(value).__name__}. Pad it to a dense tensor, or use jacobian(), which "
+                    "differentiates by its flat values."
+                )
         _require_same_batch(y, x)
         return self._jacobians(y, [x], request, zeros=True)[0]
 
@@ -367,7 +337,12 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
         It doesn't spend the tape, and works after `gradient` too.
         """
         ends = _one_leaf(target, "target", "explain"), _one_leaf(source, "source", "explain")
-        return explain.explain(self._record.snapshot(), *ends, self._declined)
+        return explain.explain(self._record.snapshot(), *ends, self._record.declined)
+
+
+def record_of(tape: GradientTape) -> Record:
+    """The one way in which the rest of the package reads a tape."""
+    return tape._record
 
 
 def _require_same_batch(target: Leaf, source: Leaf) -> None:

@@ -5,42 +5,27 @@ from collections.abc import Container, Sequence
 
 import tensorflow as tf
 
-from mixedgrad._core.record import Mark, Snapshot
+from mixedgrad._core.snapshot import Mark, Snapshot
 from mixedgrad._dtypes import DIFFERENTIABLE
-from mixedgrad._rules.table import blocks_gradient
+from mixedgrad._rules.registry import entry_for, has_pullback
 from mixedgrad._sources import Leaf
 
 CONNECTED = "The target is connected to the source: the gradient is not None."
-_SHAPE_ONLY = frozenset(
-    {"OnesLike", "Rank", "Shape", "ShapeN", "Size", "VariableShape", "ZerosLike"}
-)
-_ASSIGNMENTS = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign")
 
 
 def _cut(mark: Mark, declined: bool) -> str | None:
     """Why no adjoint passes through this op, if none does."""
-    if mark.type.startswith(_ASSIGNMENTS):
-        return (
-            f"{mark.type}: a variable's assign stores the value but not how it was computed. "
-            "Go on with the tensor itself, not with the variable."
-        )
-    if mark.type == "StopGradient":
-        return "StopGradient: stop_gradient makes its result a constant."
-    if mark.type in ("ArgMax", "ArgMin"):
-        return (
-            f"{mark.type}: {mark.type.lower()} gives an integer index, which has no gradient. "
-            "Use the scores themselves, or a softmax of them."
-        )
-    if mark.type in _SHAPE_ONLY:
-        return f"{mark.type}: only the shape is used, not the values."
+    entry = entry_for(mark.type)
+    if entry.cut is not None:
+        return f"{mark.type}: {entry.cut}"
     if mark.dtype is not None and mark.dtype not in (*DIFFERENTIABLE, tf.resource, tf.variant):
         verb = "a cast to" if mark.type == "Cast" else "its result is"
         return (
             f"{mark.type}: {verb} {mark.dtype.name}, and integers, booleans and strings have no "
             "gradient. Stay in floating point."
         )
-    if blocks_gradient(mark.type):
-        return f"{mark.type}: it is not differentiable. Give it a rule with tf.custom_gradient."
+    if not has_pullback(mark.type):
+        return f"{mark.type}: it has no gradient rule. Give it one with tf.custom_gradient."
     return f"{mark.type}: its gradient rule returned None." if declined else None
 
 
@@ -54,14 +39,16 @@ def _follow(
     paths: dict[int, tuple[int, str | None]] = {source: (0, None)}
     last = None
     for mark in marks:
-        assigns = mark.type.startswith(_ASSIGNMENTS)
-        outputs = mark.input_keys[:1] if assigns else mark.output_keys
+        entry = entry_for(mark.type)
+        # An assignment's result is the variable that is its first input.
+        outputs = mark.input_keys[:1] if entry.assigns else mark.output_keys
+        inputs = mark.input_keys[1:] if entry.assigns else mark.input_keys
         arriving = []
-        for key in mark.input_keys[assigns:]:
+        for key in inputs:
             if key in paths and outputs:
                 rank, cause = paths[key]
                 cut = _cut(mark, (outputs[0], key) in declined)
-                own = 2 if mark.type in _SHAPE_ONLY else int(cut is not None)
+                own = 2 if entry.shape_only else int(cut is not None)
                 arriving.append((max(rank, own), cause or cut))
         if arriving:
             best = min(arriving, key=lambda path: path[0])

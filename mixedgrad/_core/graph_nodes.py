@@ -8,18 +8,23 @@ from collections.abc import Callable, Iterable
 
 import tensorflow as tf
 
-from mixedgrad._rules import custom
+from mixedgrad._core import composite_nodes
 from mixedgrad._rules.node import Node
 from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of
 
 
-def node_of(op: tf.Operation, key: Callable[[tf.Tensor], int] = key_of) -> Node:
+def plain_node(op: tf.Operation, key: Callable[[tf.Tensor], int] = key_of) -> Node:
     inputs, outputs = list(op.inputs), list(op.outputs)
     keys = list(map(key, inputs)), list(map(key_of, outputs))
-    node = Node(op.type, *keys, inputs, outputs, op=op, layer=graphs.noted_layer(op))
+    return Node(op.type, *keys, inputs, outputs, op=op, layer=graphs.noted_layer(op))
+
+
+def node_of(op: tf.Operation, key: Callable[[tf.Tensor], int] = key_of) -> Node:
+    """With the rule that a custom gradient or an override map gave it."""
+    node = plain_node(op, key)
     name = None if op.type in graphs.CALLS else graphs.overridden_gradient(op)
-    return node if name is None else custom.overridden_node(node, name)
+    return node if name is None else composite_nodes.overridden_node(node, name)
 
 
 def nodes_of(graph: tf.Graph) -> list[Node]:

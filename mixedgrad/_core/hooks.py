@@ -9,7 +9,7 @@ import tensorflow as tf
 from mixedgrad._core import recorder
 from mixedgrad._core.record import Record
 from mixedgrad._core.recorder import thread
-from mixedgrad._rules import calls, py_function
+from mixedgrad._ops import calls, py_function
 from mixedgrad._tf import runtime
 
 

@@ -12,6 +12,7 @@ from mixedgrad._core import graph_nodes
 from mixedgrad._dtypes import DIFFERENTIABLE
 from mixedgrad._notices import warn_once
 from mixedgrad._rules.node import Node
+from mixedgrad._rules.registry import entry_for
 from mixedgrad._rules.walker import Adjoint
 from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of
@@ -22,23 +23,6 @@ _LIBRARIES = tuple(
     for folder in (pathlib.Path(tf.__file__).parent, pathlib.Path(keras.__file__).parent, _PACKAGE)
 )
 
-# No quotation marks in these: an assertion in a graph would print them with backslashes.
-_DIVISION = (
-    "Keep the divisor away from 0, or use tf.math.divide_no_nan. A tf.where around the result "
-    "does not protect the gradient: guard the divisor too, as in tf.where(x != 0, x, 1)."
-)
-_ROOT = (
-    "The slope of a root is infinite at 0, and it is undefined below. Add a small epsilon under "
-    "the root; for a norm, use sqrt(sum(x**2) + 1e-12)."
-)
-_LOGARITHM = "Keep the argument above 0 with an epsilon, or work with logits (from_logits=True)."
-_REMEDIES = {
-    **dict.fromkeys(("RealDiv", "Div", "Reciprocal", "Inv"), _DIVISION),
-    **dict.fromkeys(("Sqrt", "Rsqrt", "EuclideanNorm", "Pow"), _ROOT),
-    **dict.fromkeys(("Log", "Log1p"), _LOGARITHM),
-    **dict.fromkeys(("Acos", "Asin", "Atanh"), "Clip the argument to just inside (-1, 1)."),
-    "Exp": "Subtract the maximum first, or use softmax, softplus or reduce_logsumexp.",
-}
 _OVERFLOW = "float16 ends at 65504: keep this layer in float32, or use mixed_bfloat16."
 _GENERAL = "Look for values that have grown too large: scale the data, or lower the learning rate."
 _INHERITED = "It was already in the input of this op: check the data and the weights."
@@ -111,7 +95,7 @@ class Checker:
         if tf.executing_eagerly():
             if not _finite_now(made):
                 inherited = node.type == "ReadVariableOp" or not _finite_now(given)
-                raise FloatingPointError(self._message(node, direction, inherited))
+                raise FloatingPointError(self._message(node, direction, inherited=inherited))
         elif graphs.under_xla():
             warn_once(
                 "check_numerics can't check under XLA, which drops assertions. "
@@ -127,17 +111,19 @@ class Checker:
         # Chained, so that the first op to go wrong is the one to be reported.
         after = [last] if last is not None and last.graph is graphs.current_graph() else []
         with graphs.unobserved(), tf.control_dependencies(after):
-            own, inherited = (self._message(node, direction, flag) for flag in (False, True))
+            own, inherited = (
+                self._message(node, direction, inherited=flag) for flag in (False, True)
+            )
             own = inherited if node.type == "ReadVariableOp" else own
             message = tf.where(_finite_in_graph(given), own, inherited)
             self._last_assertion = tf.raw_ops.Assert(
                 condition=_finite_in_graph(made), data=[message]
             )
 
-    def _message(self, node: Node, direction: str, inherited: bool) -> str:
+    def _message(self, node: Node, direction: str, *, inherited: bool) -> str:
         line, layer = self._lines.get(node.output_keys[0]), node.layer
         half = node.outputs[0].dtype == tf.float16
-        remedy = _REMEDIES.get(node.type, _OVERFLOW if half else _GENERAL)
+        remedy = entry_for(node.type).remedy or (_OVERFLOW if half else _GENERAL)
         return (
             f"An inf or NaN appeared in the {direction} pass of {node.type}"
             + (f", in layer {layer.path or layer.name}" if layer is not None else "")

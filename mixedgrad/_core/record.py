@@ -1,55 +1,24 @@
 """What one tape has seen."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from mixedgrad._core import graph_nodes
+from mixedgrad._core.graph_reader import GraphReader, Span, Watch
 from mixedgrad._core.numerics import Checker
-from mixedgrad._dtypes import DIFFERENTIABLE
+from mixedgrad._core.snapshot import Mark, Snapshot
 from mixedgrad._rules.node import Node
 from mixedgrad._rules.walker import Walker
 from mixedgrad._tf import graphs, runtime
 from mixedgrad._tf.runtime import key_of
 
 
-class Mark(NamedTuple):
-    """What is left of an op, tracked or not, when its tensors are gone: enough for `explain`."""
-
-    type: str
-    input_keys: Sequence[int]
-    output_keys: Sequence[int]
-    dtype: tf.DType | None
-
-
-@dataclasses.dataclass
-class _Span:
-    """The ops that `graph` gained while the tape was recording."""
-
-    graph: tf.Graph
-    start: int
-    stop: int | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Snapshot:
-    """A record as it stands: its nodes in order, and the keys that depend on something watched."""
-
-    nodes: list[Node]
-    tracked: set[int]
-    aliases: dict[int, int]
-    marks: list[Mark]
-    boundaries: list[int]  # The keys at which recording began and ended, alternating.
-
-    def key(self, tensor: tf.Tensor) -> int:
-        """A tensor's key, which is the same inside and outside a graph that captures it."""
-        return self.aliases.get(key_of(tensor), key_of(tensor))
-
-
 class Record:
-    """Eager ops are added as they run; of a graph, only the positions are noted."""
+    """Eager ops are added as they run; of a graph, only the positions are noted.
+
+    A `replayable` record also keeps every eager op with all its values, watched or not.
+    """
 
     def __init__(
         self,
@@ -58,19 +27,24 @@ class Record:
         persistent: bool = True,
         watch_accessed: bool = False,
         checker: Checker | None = None,
+        replayable: bool = False,
     ) -> None:
         self.walker, self.checker = walker, checker
         self.persistent, self.watch_accessed = persistent, watch_accessed
         self.eager = True
         self.began_stopped = False
         self.nodes: list[Node] = []
+        self.every_node: list[Node] | None = [] if replayable else None
         self.marks: list[Mark] = []
+        self.declined: set[tuple[int, int]] = set()  # (output, input) keys with a `None` adjoint.
         self.tracked: set[int] = set()
         self.variables: dict[int, tf.Variable] = {}
         self.prepared_calls: dict[int, Node] = {}  # Graph calls, by their first output's key.
         self._boundaries: list[int] = []
-        self._spans: list[_Span] = []
-        self._watched_from: dict[int, tuple[tf.Graph, int]] = {}
+        self._spans: list[Span] = []
+        self._watches: list[Watch] = []
+        self._eager = Snapshot(self.nodes, self.tracked, self.marks, self._boundaries)
+        self._reader: GraphReader | None = None
 
     def begin(self) -> None:
         self.eager = tf.executing_eagerly()
@@ -79,18 +53,20 @@ class Record:
         self.began_stopped = runtime.recording_is_stopped()
         if not self.eager:
             graph = graphs.current_graph()
-            self._spans.append(_Span(graph, graph.num_operations()))
+            self._spans.append(Span(graph, graph.num_operations()))
+        if self.eager or self._spans[0].graph is not self._spans[-1].graph:
+            self._reader = None
 
     def end(self) -> None:
         self._boundaries.append(runtime.next_key())
-        if not self.eager:
+        if self._spans and not self.eager:
             self._spans[-1].stop = self._spans[-1].graph.num_operations()
 
     def watch(self, tensor: tf.Tensor) -> None:
         key = key_of(tensor)
         if self._spans and key not in self.tracked:
             graph = self._spans[-1].graph
-            self._watched_from[key] = graph, graph.num_operations()
+            self._watches.append((key, graph, graph.num_operations()))
         self.tracked.add(key)
 
     def watch_variable(self, variable: tf.Variable) -> None:
@@ -101,63 +77,42 @@ class Record:
 
     def snapshot(self) -> Snapshot:
         if not self._spans:
-            return Snapshot(list(self.nodes), self.tracked, {}, self.marks, self._boundaries)
-        spans = [*self._spans, *self._unfinished_bodies()]
+            return self._eager
+        bodies = self._unfinished_bodies()
+        spans = [*self._spans, *bodies] if bodies else self._spans
+        reader = self._new_reader(spans) if bodies or self._reader is None else self._reader
+        # In a single graph, nothing that happens later can change what has been read.
+        if not bodies and not self.eager and spans[0].graph is spans[-1].graph:
+            self._reader = reader
+        return reader.read(spans, self._watches)
+
+    def _new_reader(self, spans: Sequence[Span]) -> GraphReader:
         aliases = graph_nodes.capture_aliases({span.graph: None for span in spans})
-        watched_from = {aliases.get(key, key): at for key, at in self._watched_from.items()}
-        tracked = {aliases.get(key, key) for key in self.tracked}
-        snapshot = Snapshot(list(self.nodes), tracked, aliases, list(self.marks), self._boundaries)
+        eager = self.tracked - {key for key, _, _ in self._watches}
+        tracked = {aliases.get(key, key) for key in eager}
+        start = Snapshot(list(self.nodes), tracked, list(self.marks), self._boundaries, aliases)
+        return GraphReader(start, self.prepared_calls)
 
-        def is_tracked(key: int, graph: tf.Graph, position: int) -> bool:
-            watched_in, watched_at = watched_from.get(key, (graph, 0))
-            return key in tracked and (watched_in is not graph or watched_at <= position)
+    def all_nodes(self) -> list[Node]:
+        """Every op that was heard of, for a replay."""
+        if self._spans:
+            key = self.snapshot().key
+            ops = (op for s in self._spans for op in s.graph.get_operations()[s.start : s.stop])
+            return [graph_nodes.plain_node(op, key) for op in ops]
+        if self.every_node is None:
+            raise ValueError("Only a record that was made with replayable=True keeps every op.")
+        return self.every_node
 
-        for span in spans:
-            ops = span.graph.get_operations()[span.start : span.stop]
-            for position, op in enumerate(ops, span.start):
-                node = self._node(op, snapshot)
-                snapshot.marks.append(mark_of(node))
-                if node.type != "StopGradient" and any(
-                    is_tracked(key, span.graph, position) for key in node.input_keys
-                ):
-                    snapshot.nodes.append(node)
-                    tracked.update(differentiable_keys(node))
-        return snapshot
-
-    def _node(self, op: tf.Operation, snapshot: Snapshot) -> Node:
-        node = graph_nodes.node_of(op, snapshot.key)
-        prepared = self.prepared_calls.get(node.output_keys[0]) if node.output_keys else None
-        if prepared is None:
-            return node
-        return dataclasses.replace(prepared, input_keys=list(map(snapshot.key, prepared.inputs)))
-
-    def _unfinished_bodies(self) -> list[_Span]:
+    def _unfinished_bodies(self) -> list[Span]:
         """The loop bodies and branches, opened on this tape, that we are being called from."""
         last = self._spans[-1]
         chain = [] if tf.executing_eagerly() else graphs.enclosing_graphs(graphs.current_graph())
         if last.stop is not None or last.graph not in chain:
             return []
-        return [_Span(graph, 0) for graph in reversed(chain[: chain.index(last.graph)])]
+        return [Span(graph, 0) for graph in reversed(chain[: chain.index(last.graph)])]
 
     def release(self, snapshot: Snapshot) -> None:
         """Lets go of every tensor, and keeps what `explain` needs."""
-        self.nodes, self._spans, self.prepared_calls, self._watched_from = [], [], {}, {}
-        self.marks, self.tracked = snapshot.marks, snapshot.tracked
-
-
-def mark_of(node: Node) -> Mark:
-    dtype = node.outputs[0].dtype if node.outputs else None
-    return Mark(node.type, node.input_keys, node.output_keys, dtype)
-
-
-def carries_adjoint(value: Any) -> bool:
-    dtype = value.dtype
-    if dtype in DIFFERENTIABLE or dtype == tf.resource:
-        return True
-    return dtype == tf.variant and (not isinstance(value, tf.Tensor) or runtime.is_trainable(value))
-
-
-def differentiable_keys(node: Node) -> list[int]:
-    """The keys of the outputs that can have an adjoint."""
-    pairs = zip(node.output_keys, node.outputs, strict=True)
-    return [key for key, output in pairs if carries_adjoint(output)]
+        self.nodes, self._spans, self.prepared_calls, self._watches = [], [], {}, []
+        self._eager = Snapshot([], snapshot.tracked, snapshot.marks, self._boundaries)
+        self._reader = None

@@ -7,15 +7,18 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._core.record import Record, differentiable_keys, mark_of
-from mixedgrad._rules import custom, rule_for
+from mixedgrad._core import composite_nodes
+from mixedgrad._core.pruning import differentiable_keys
+from mixedgrad._core.record import Record
+from mixedgrad._core.snapshot import mark_of
+from mixedgrad._dtypes import DIFFERENTIABLE, HALF
 from mixedgrad._rules.node import Dropped, Node
+from mixedgrad._rules.registry import Saves, entry_for
 from mixedgrad._tf import composites, graphs, keras_internals, runtime
 from mixedgrad._tf.runtime import key_of, static_dims
 
 # Announced by TensorFlow, but already known to us as primitive ops or as captures.
 _COPIES = frozenset({"ReadVariableOp", "captured_value"})
-_HANDLES = (tf.resource, tf.variant)
 
 
 class _Thread(threading.local):
@@ -48,7 +51,7 @@ def interested(tensors: Sequence[tf.Tensor]) -> list[Record]:
 
 def _drop(value: Any) -> Any:
     dtype = value.dtype
-    return value if dtype in _HANDLES else Dropped(static_dims(value), dtype, value.device)
+    return Dropped(static_dims(value), dtype, value.device) if dtype in DIFFERENTIABLE else value
 
 
 def _eager_node(op_type: str, inputs: Sequence[Any], outputs: Sequence[Any], **rest: Any) -> Node:
@@ -64,13 +67,13 @@ def _add(node: Node) -> None:
     for record in thread.records:
         if not record.eager:
             continue
-        if node.type == "StopGradient":  # It runs with recording stopped.
-            record.marks.append(mark)
-            continue
-        if runtime.recording_is_stopped() and not record.began_stopped:
+        stops = node.type == "StopGradient"  # It runs with recording stopped.
+        if not stops and runtime.recording_is_stopped() and not record.began_stopped:
             continue
         record.marks.append(mark)
-        if record.tracked.isdisjoint(node.input_keys):
+        if record.every_node is not None:
+            record.every_node.append(node)
+        if stops or record.tracked.isdisjoint(node.input_keys):
             continue
         if record.checker is not None:
             record.checker.forward(node)
@@ -82,10 +85,14 @@ def _add(node: Node) -> None:
 
 
 def _without_unread_values(node: Node) -> Node:
-    rule, inputs, outputs = rule_for(node), node.inputs, node.outputs
-    if rule.inputs is not None:
-        inputs = [x if index in rule.inputs else _drop(x) for index, x in enumerate(inputs)]
-    if not rule.outputs:
+    entry, inputs, outputs = entry_for(node.type), node.inputs, node.outputs
+    in_half = entry.saves_in_half is not None and outputs[0].dtype in HALF
+    saves = entry.saves_in_half if in_half else entry.saves
+    if saves is Saves.EVERYTHING:
+        return node
+    if saves is not Saves.INPUTS:
+        inputs = list(map(_drop, inputs))
+    if saves is not Saves.OUTPUTS:
         outputs = list(map(_drop, outputs))
     return Node(
         *(node.type, node.input_keys, node.output_keys, inputs, outputs),
@@ -116,7 +123,7 @@ def on_graph_op(outputs: Sequence[tf.Tensor]) -> None:
 def _composite_node(name: str, outputs: Any, inputs: Any, backward: Callable[..., Any]) -> Node:
     call = composites.prepared_call(backward)
     if call is None:
-        return custom.custom_node(_eager_node(name, inputs, outputs), backward)
+        return composite_nodes.custom_node(_eager_node(name, inputs, outputs), backward)
     return _eager_node(
         "Call",
         inputs,

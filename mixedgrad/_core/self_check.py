@@ -7,8 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad._core import hooks
+from mixedgrad._core.pruning import prune
 from mixedgrad._core.record import Record
-from mixedgrad._core.walk import Walk, prune
+from mixedgrad._core.walk import Walk
 from mixedgrad._tf import keras_internals, private
 from mixedgrad._tf.runtime import key_of
 

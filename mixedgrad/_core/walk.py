@@ -1,4 +1,4 @@
-"""The backward walk: prune the record, then run each remaining op's rule once, last op first.
+"""The backward walk: run the rule of each step of a pruned record once, last op first.
 
 A record lists ops in the order in which they ran, so going backwards visits every consumer of a
 tensor before its producer.
@@ -7,61 +7,26 @@ tensor before its producer.
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._core import graph_nodes, hooks, recorder
+from mixedgrad._core import forward, graph_nodes, hooks, recorder
 from mixedgrad._core.adjoints import Adjoints
 from mixedgrad._core.numerics import Checker
-from mixedgrad._core.record import Record, carries_adjoint, differentiable_keys
-from mixedgrad._rules import fusion, lists, rule_for
-from mixedgrad._rules.node import Node
+from mixedgrad._core.pruning import carries_adjoint, differentiable_keys, prune
+from mixedgrad._core.record import Record
+from mixedgrad._dtypes import DIFFERENTIABLE
+from mixedgrad._rules import fusion, lists
+from mixedgrad._rules.node import Step
 from mixedgrad._rules.op import Op
-from mixedgrad._rules.scaled import SCALED_RULES, Scaled, unscaled
-from mixedgrad._rules.table import LOCALLY_CONSTANT, blocks_gradient
-from mixedgrad._rules.walker import Adjoint, NoForwardModeError, Options, Pullback
+from mixedgrad._rules.registry import Entry, Takes, entry_for
+from mixedgrad._rules.scaled import Scaled, unscaled
+from mixedgrad._rules.walker import Adjoint, Options, Pullback
 from mixedgrad._rules.zeros import dense_or_zeros
 from mixedgrad._sources import Leaf
 from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of
-
-
-class Step(NamedTuple):
-    """A node between a source and a target, and which of its inputs depend on a source."""
-
-    node: Node
-    needs: Sequence[bool]
-
-
-def _ends_path(node: Node, complete: bool) -> bool:
-    """With `complete`, an op that merely lacks a derivative stays on the path, to be refused."""
-    return node.type in LOCALLY_CONSTANT if complete else blocks_gradient(node.type)
-
-
-def prune(
-    nodes: Iterable[Node], targets: Iterable[int], sources: Iterable[int], complete: bool = False
-) -> list[Step]:
-    """The steps from `sources` to `targets`, in the order in which they ran."""
-    sources = set(sources)
-    live, candidates = set(sources), []
-    for node in nodes:
-        if live.isdisjoint(node.input_keys) or _ends_path(node, complete):
-            # A composite call is recorded after the ops inside it, and overrules them.
-            live.difference_update(key for key in node.output_keys if key not in sources)
-        else:
-            candidates.append(Step(node, [key in live for key in node.input_keys]))
-            live.update(differentiable_keys(node))
-    wanted, steps = live.intersection(targets), []
-    for step in reversed(candidates):
-        node = step.node
-        if not wanted.isdisjoint(node.output_keys):
-            steps.append(step)
-            wanted.difference_update(node.output_keys)
-            wanted.update(
-                key for key, need in zip(node.input_keys, step.needs, strict=True) if need
-            )
-    return steps[::-1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +39,8 @@ class Walk:
     def run(
         self,
         steps: list[Step],
-        seeds: Iterable[tuple[int, Adjoint]],
-        sources: Sequence[int],
+        seeds: Iterable[tuple[Any, Adjoint]],
+        sources: Sequence[Any],
         declined: set[tuple[int, int]] | None = None,
     ) -> list[Adjoint]:
         """The wide adjoint of each source. Empties `steps`, which frees tensors as it goes.
@@ -104,6 +69,8 @@ class Walk:
                     adjoints.add(key, result)
                 elif need and declined is not None:
                     declined.add((step.node.output_keys[0], key))
+            if not walk.options.past_steep_op and forward.is_steep(step):
+                walk = walk.with_options(past_steep_op=True)
         for key in found:
             if found[key] is None:
                 found[key] = adjoints.pop(key)
@@ -111,14 +78,12 @@ class Walk:
 
     def _apply(self, step: Step, cotangents: Sequence[Adjoint]) -> Sequence[Adjoint]:
         node = step.node
-        if self.options.complete and blocks_gradient(node.type):
-            raise NoForwardModeError(f"TensorFlow defines no gradient for {node.type}")
-        op = Op(node, step.needs, self)
+        op, entry = Op(node, step.needs, self), entry_for(node.type)
         results: Sequence[Adjoint] | None = None
-        if isinstance(cotangents[0], Scaled) and node.type in SCALED_RULES:
-            results = SCALED_RULES[node.type](op, cotangents[0])
+        if isinstance(cotangents[0], Scaled) and entry.scaled is not None:
+            results = entry.scaled(op, cotangents[0])
         if results is None:
-            results = self._by_usual_rule(op, list(map(unscaled, cotangents)))
+            results = self._by_pullback(entry, op, list(map(unscaled, cotangents)))
         if not tf.executing_eagerly():
             _restore_static_shapes(results, node.inputs)
         if self.checker is not None:
@@ -126,16 +91,17 @@ class Walk:
             self.checker.backward(node, list(map(unscaled, cotangents)), list(map(unscaled, made)))
         return results
 
-    def _by_usual_rule(self, op: Op, cotangents: Sequence[Adjoint]) -> Sequence[Adjoint]:
-        node, rule = op.node, rule_for(op.node)
-        if not rule.raw:
+    def _by_pullback(
+        self, entry: Entry, op: Op, cotangents: Sequence[Adjoint]
+    ) -> Sequence[Adjoint]:
+        if entry.takes is not Takes.AS_GIVEN:
             cotangents = [
                 None
-                if cotangent is None and rule.optional and index
-                else dense_or_zeros(cotangent, node.outputs[index], self.options)
+                if cotangent is None and entry.takes is Takes.OPTIONAL and index
+                else dense_or_zeros(cotangent, op.outputs[index], self.options)
                 for index, cotangent in enumerate(cotangents)
             ]
-        results = rule.function(op, *cotangents)
+        results = entry.pullback(op, *cotangents)
         return results if isinstance(results, list | tuple) else [results]
 
     def plain(self) -> "Walk":
@@ -151,7 +117,7 @@ class Walk:
             (key_of(y), dy) for y, dy in zip(targets, cotangents, strict=True) if dy is not None
         ]
         keys = [key_of(source) for source in sources if carries_adjoint(source)]
-        steps = prune(graph_nodes.nodes_of(graph), dict(seeds), keys, self.options.complete)
+        steps = prune(graph_nodes.nodes_of(graph), dict(seeds), keys)
         found = dict(zip(keys, self.run(steps, seeds, keys), strict=True))
         return [found.get(key_of(source)) for source in sources]
 
@@ -159,30 +125,59 @@ class Walk:
         reads = {key_of(x): {i} for i, x in enumerate(graph.inputs) if carries_adjoint(x)}
         for node in graph_nodes.nodes_of(graph):
             inputs = set().union(*(reads.get(key, ()) for key in node.input_keys))
-            if inputs and not _ends_path(node, self.options.complete):
+            if inputs and not entry_for(node.type).cut:
                 reads.update(dict.fromkeys(differentiable_keys(node), inputs))
         return [reads.get(key_of(output), set()) for output in graph.outputs]
+
+    def _record(
+        self, function: Callable[[], Sequence[Any]], sources: Sequence[Any]
+    ) -> tuple[list[tf.Tensor], Callable[[], tuple[list[Step], list[int], list[int | None]]]]:
+        """The outputs, and a way to get the steps, the outputs' keys and the sources' keys."""
+        record = Record(self, persistent=False)
+        leaves = [Leaf.of(x) if isinstance(x, tf.Tensor | tf.Variable) else None for x in sources]
+        watched = [leaf.tensor if leaf and leaf.differentiable else None for leaf in leaves]
+        with hooks.recording(record):
+            for tensor in watched:
+                if tensor is not None:
+                    record.watch(tensor)
+            outputs = [tf.convert_to_tensor(output) for output in function()]
+
+        def path() -> tuple[list[Step], list[int], list[int | None]]:
+            snapshot = record.snapshot()
+            targets = list(map(snapshot.key, outputs))
+            keys = [None if tensor is None else snapshot.key(tensor) for tensor in watched]
+            return snapshot.steps(targets, keys), targets, keys
+
+        return outputs, path
 
     def vjp(
         self, function: Callable[[], Sequence[Any]], sources: Sequence[Any]
     ) -> tuple[Sequence[Any], Pullback]:
-        record = Record(self, persistent=False)
-        leaves = [Leaf.of(x) if isinstance(x, tf.Tensor | tf.Variable) else None for x in sources]
-        watched = [leaf.tensor for leaf in leaves if leaf and leaf.differentiable]
-        with hooks.recording(record):
-            for tensor in watched:
-                record.watch(tensor)
-            outputs = [tf.convert_to_tensor(output) for output in function()]
+        outputs, path = self._record(function, sources)
 
         def pullback(cotangents: Sequence[Adjoint]) -> list[Adjoint]:
-            snapshot = record.snapshot()
-            seeds = list(zip(map(snapshot.key, outputs), cotangents, strict=True))
-            keys = list(map(snapshot.key, watched))
-            steps = prune(snapshot.nodes, dict(seeds), keys, self.options.complete)
-            adjoints = iter(self.run(steps, seeds, keys))
-            return [next(adjoints) if leaf and leaf.differentiable else None for leaf in leaves]
+            steps, targets, keys = path()
+            return self.run(steps, zip(targets, cotangents, strict=True), keys)
 
         return outputs, pullback
+
+    def jvp(
+        self, function: Callable[[], Sequence[Any]], sources: Sequence[Any], tangents: Sequence[Any]
+    ) -> list[tf.Tensor | None]:
+        outputs, path = self._record(function, sources)
+        steps, targets, keys = path()
+        seeds = {k: t for k, t in zip(keys, tangents, strict=True) if k is not None}
+        if forward.without_rule(steps) is None:
+            return forward.by_rules(self, steps, seeds, targets)
+        return forward.by_transposing(self, steps, seeds, targets, [(y, y.dtype) for y in outputs])
+
+    def transposed(self, step: Step, tangents: Sequence[Any]) -> list[tf.Tensor | None]:
+        node = step.node
+        seeds = {k: t for k, t in zip(node.input_keys, tangents, strict=True) if t is not None}
+        pairs = zip(node.output_keys, node.outputs, strict=True)
+        outputs = {key: (y, y.dtype) for key, y in pairs if y.dtype in DIFFERENTIABLE}
+        pushed = forward.by_transposing(self, [step], seeds, list(outputs), list(outputs.values()))
+        return list(map(dict(zip(outputs, pushed, strict=True)).get, node.output_keys))
 
     def is_recorded(self) -> bool:
         return recorder.anyone_is_recording()

@@ -13,9 +13,10 @@ import tensorflow as tf
 from mixedgrad import _tape_options
 from mixedgrad._diagnose.report import LIMITS, Report, Row
 from mixedgrad._dtypes import HALF, widen
+from mixedgrad._jacobians.linear import Linearization
 from mixedgrad._notices import silenced
 from mixedgrad._sources import Structure
-from mixedgrad._tape import GradientTape
+from mixedgrad._tape import GradientTape, record_of
 from mixedgrad._tf import keras_internals
 from mixedgrad._tf.runtime import StockTape
 
@@ -93,7 +94,7 @@ class _Batch:
         with _tape_options.by_default(options), self.stateless(), GradientTape() as tape:
             loss = self.loss()
         leaves = Structure(loss).leaves, Structure(self.model.trainable_weights).leaves
-        return _arrays(tape._wide_gradient(*leaves, [tf.ones_like(loss)]), 1)
+        return _arrays(Linearization.of(record_of(tape), *leaves).pull_back(tf.ones_like(loss)), 1)
 
     def stock(self, scale: float) -> list[np.ndarray | None]:
         with silenced(), self.stateless(), StockTape() as tape:

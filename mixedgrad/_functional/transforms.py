@@ -19,10 +19,11 @@ from mixedgrad._functional.arguments import (
 )
 from mixedgrad._jacobians.examples import map_examples
 from mixedgrad._jacobians.jacobian import Request
+from mixedgrad._jacobians.linear import Linearization
 from mixedgrad._notices import warn_once
 from mixedgrad._rules.walker import NoForwardModeError
 from mixedgrad._sources import Leaf, Structure
-from mixedgrad._tape import GradientTape
+from mixedgrad._tape import GradientTape, record_of
 from mixedgrad._tf.runtime import CompositeTensor, converted, unconverted
 
 Function = Callable[..., Any]
@@ -156,7 +157,7 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
     directions = _tangents(tangents, sources)
     targets = [leaf for leaf in outputs.leaves if leaf.differentiable]
     try:
-        pushed = tape._linearize(targets, sources).push_forward(*directions)
+        pushed = Linearization.of(record_of(tape), targets, sources).push_forward(*directions)
     except (NoForwardModeError, LookupError) as reason:
         pushed = [_through_jacobian(tape, target, sources, directions) for target in targets]
         warn_once(f"jvp can't use forward mode, and computes the whole Jacobian: {reason}.")

@@ -13,21 +13,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._core.walk import Step
-from mixedgrad._jacobians.linear import End, Linearization
-from mixedgrad._rules.node import Dropped
+from mixedgrad._jacobians.linear import Linearization
+from mixedgrad._rules.node import Dropped, Step
+from mixedgrad._rules.registry import entry_for
+from mixedgrad._sources import Leaf
 from mixedgrad._tf import graphs, runtime
 from mixedgrad._tf.runtime import key_of, static_dims
 
 CAPACITY = 32
 _LARGEST_CONSTANT = 16
-# These hold Python closures, whose tensors we can't see.
-OPAQUE = frozenset({"CustomGradient", "Recompute", "EagerPyFunc"})
-# Ops whose second input is data (indices or labels), and changes from call to call.
-_INDEXED = (
-    *("Gather", "ResourceGather", "Segment", "SparseSoftmaxCross"),
-    *("TensorScatter", "UnsortedSegment"),
-)
 
 Compute = Callable[[Linearization], Sequence[tf.Tensor | None]]
 
@@ -45,8 +39,7 @@ def _is_constant(op_type: str, position: int, tensor: tf.Tensor) -> bool:
     return (
         tensor.dtype in (tf.int32, tf.int64)
         and tensor.shape.num_elements() <= _LARGEST_CONSTANT
-        and not (position == 1 and op_type.startswith(_INDEXED))
-        and not (position == 0 and op_type == "ScatterNd")
+        and position != entry_for(op_type).indices
     )
 
 
@@ -56,7 +49,7 @@ class _Signature:
     def __init__(self, linearization: Linearization) -> None:
         self.arguments: dict[int, tf.Tensor] = {}
         self._positions: dict[int, int] = {}
-        self._numbers: dict[int, int] = {}
+        self._numbers: dict[int | None, int] = {}
         self.key = (
             linearization.walk.options,
             tuple(map(self._step, linearization.steps)),
@@ -64,10 +57,10 @@ class _Signature:
             tuple(map(self._end, linearization.sources)),
         )
 
-    def _number(self, key: int) -> int:
+    def _number(self, key: int | None) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 
-    def _end(self, end: End) -> Hashable:
+    def _end(self, end: Leaf) -> Hashable:
         return self._number(end.key), end.dtype, tuple(end.shape)
 
     def _value(self, op_type: str, position: int, value: Any) -> Hashable:
@@ -104,8 +97,11 @@ def _rebound(linearization: Linearization, stand_ins: dict[int, tf.Tensor]) -> L
             for value in values
         ]
 
-    def shape_only(ends: Sequence[End]) -> list[End]:
-        return [end._replace(value=Dropped(tuple(end.shape), end.dtype)) for end in ends]
+    def shape_only(ends: Sequence[Leaf]) -> list[Leaf]:
+        return [
+            Leaf(end.key, Dropped(tuple(end.shape), end.dtype), end.dtype, end.shape)
+            for end in ends
+        ]
 
     steps = [
         Step(
@@ -157,7 +153,7 @@ def run_traced(
     signature = _Signature(linearization)
     arguments = list(signature.arguments.values())
     key = settings, signature.key
-    cacheable = not any(node.type in OPAQUE for node, _ in linearization.steps)
+    cacheable = not linearization.is_opaque()
     with _lock:
         function = _traces.pop(key, None) if cacheable else None
     if function is None:

@@ -5,9 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._jacobians.batching import Rows, run_batched
+from mixedgrad._jacobians.batching import run_batched
 from mixedgrad._jacobians.program import NotVectorizableError, Program
 from mixedgrad._jacobians.rows import announce_loop
+from mixedgrad._rules.batching import Rows
 from mixedgrad._shapes import dims_of
 
 _Function = Callable[..., Sequence[tf.Tensor | None]]

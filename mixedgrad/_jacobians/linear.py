@@ -1,65 +1,69 @@
-"""The two linear maps whose matrix is the Jacobian: the pullback, and its transpose."""
+"""The two linear maps whose matrix is the Jacobian: the pullback, and the pushforward."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._core.walk import Step, Walk
-from mixedgrad._dtypes import wide_dtype
-from mixedgrad._shapes import as_vector, shape_of
-
-
-class End(NamedTuple):
-    """A source or a target. `value` gives the shape, and may be a handle or `Dropped`."""
-
-    key: int
-    value: Any
-    dtype: tf.DType
-    shape: tf.TensorShape
-
-
-def _dense(adjoints: Sequence[Any]) -> list[tf.Tensor | None]:
-    return [None if adjoint is None else tf.convert_to_tensor(adjoint) for adjoint in adjoints]
+from mixedgrad._core import forward
+from mixedgrad._core.record import Record
+from mixedgrad._core.walk import Walk
+from mixedgrad._rules.node import Step
+from mixedgrad._rules.registry import entry_for
+from mixedgrad._rules.walker import Adjoint
+from mixedgrad._sources import Leaf
 
 
 @dataclasses.dataclass(frozen=True)
 class Linearization:
-    """The pruned record of a computation. Both maps take and return wide, dense tensors."""
+    """The pruned record of a computation. Its maps take and return wide tensors."""
 
     walk: Walk
     steps: list[Step]
-    targets: Sequence[End]
-    sources: Sequence[End]
+    targets: Sequence[Leaf]
+    sources: Sequence[Leaf]
+
+    @classmethod
+    def of(
+        cls, record: Record, targets: Sequence[Leaf], sources: Sequence[Leaf]
+    ) -> "Linearization":
+        snapshot = record.snapshot()
+
+        def keyed(leaf: Leaf, key: int | None) -> Leaf:
+            return leaf if key == leaf.key else dataclasses.replace(leaf, key=key)
+
+        targets = [keyed(leaf, snapshot.key(leaf.tensor)) for leaf in targets]
+        sources = [
+            keyed(leaf, key if leaf.differentiable and key in snapshot.tracked else None)
+            for leaf in sources
+            for key in [snapshot.key(leaf.tensor)]
+        ]
+        steps = snapshot.steps([leaf.key for leaf in targets], [leaf.key for leaf in sources])
+        if not record.persistent:
+            record.release(snapshot)
+        return cls(Walk(record.walker.options, record.checker), steps, targets, sources)
+
+    def is_opaque(self) -> bool:
+        return any(entry_for(node.type).opaque for node, _ in self.steps)
+
+    def pull_back_once(self, cotangents: Sequence[Adjoint], declined: Any = None) -> list[Adjoint]:
+        """Uses up the steps, which frees tensors as it goes. Sparse adjoints stay sparse."""
+        seeds = zip((target.key for target in self.targets), cotangents, strict=True)
+        return self.walk.run(self.steps, seeds, [source.key for source in self.sources], declined)
 
     def pull_back(self, *cotangents: tf.Tensor) -> list[tf.Tensor | None]:
-        return self._pull_back(self.walk, cotangents)
-
-    def _pull_back(self, walk: Walk, cotangents: Sequence[tf.Tensor]) -> list[tf.Tensor | None]:
-        seeds = zip((target.key for target in self.targets), cotangents, strict=True)
-        return _dense(walk.run(list(self.steps), seeds, [source.key for source in self.sources]))
+        adjoints = dataclasses.replace(self, steps=list(self.steps)).pull_back_once(cotangents)
+        return [None if adjoint is None else tf.convert_to_tensor(adjoint) for adjoint in adjoints]
 
     def push_forward(self, *tangents: tf.Tensor | None) -> list[tf.Tensor | None]:
-        """Differentiates the pullback by its cotangents, which transposes it.
-
-        Raises:
-            NoForwardModeError: A rule on the path may not be linear.
-            LookupError: An op in the pullback has no gradient.
-        """
-        # The value doesn't matter. The addition keeps rules from seeing that it is zero.
-        probes = [
-            tf.zeros(as_vector(shape_of(target.value)), wide_dtype(target.dtype)) + 0
-            for target in self.targets
-        ]
-        walk = self.walk.with_options(kernels="float32")  # A probe has no size to scale by.
-        reached: list[int] = []
-
-        def pulled_back() -> list[tf.Tensor]:
-            adjoints = self._pull_back(walk.with_options(linear_only=True), probes)
-            reached.extend(i for i, adjoint in enumerate(adjoints) if adjoint is not None)
-            return [adjoint for adjoint in adjoints if adjoint is not None]
-
-        transposing = Walk(walk.options).with_options(complete=True)
-        _, transposed = transposing.vjp(pulled_back, probes)
-        return _dense(transposed([tangents[index] for index in reached]))
+        """By forward rules if every op has one, and else by transposing the pullback."""
+        seeds: dict[int, tf.Tensor] = {}
+        for source, tangent in zip(self.sources, tangents, strict=True):
+            if source.key is not None and tangent is not None:
+                seeds[source.key] = seeds[source.key] + tangent if source.key in seeds else tangent
+        keys = [target.key for target in self.targets]
+        if forward.without_rule(self.steps) is None:
+            return forward.by_rules(self.walk, self.steps, seeds, keys)
+        like = [(target.tensor, target.dtype) for target in self.targets]
+        return forward.by_transposing(self.walk, self.steps, seeds, keys, like)

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from mixedgrad._rules.registry import entry_for, has_effects
 from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of
 
@@ -15,19 +16,9 @@ ASSUMED_DIMENSION = 256
 # Batching rules tile and transpose their operands, and kernels have scratch space.
 _OVERHEAD = 4
 
-# These are stateful, but reading twice is the same as reading once.
-_READS = frozenset(
-    {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Assert"}
-    | {"CheckNumerics", "StatefulPartitionedCall", "While", "If", "Case"}
-)
-
 
 class NotVectorizableError(Exception):
     """Says which op stands in the way."""
-
-
-def _has_effects(op_type: str) -> bool:
-    return op_type not in _READS and graphs.is_stateful(op_type)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +44,7 @@ class Program:
         ops = []
         for op in reversed(graph.get_operations()):
             keys = set(map(key_of, op.outputs))
-            effect = op.type == "Assert" or _has_effects(op.type)
+            effect = op.type == "Assert" or has_effects(op.type)
             if given.isdisjoint(keys) and (effect or not wanted.isdisjoint(keys)):
                 ops.append(op)
                 wanted.update(map(key_of, op.inputs))
@@ -68,11 +59,11 @@ class Program:
                     node.op
                     for node in graphs.nested_nodes(list(graphs.called_functions(op.node_def)))
                 ]
-                if op.type in _CONTAINERS
+                if op.type in graphs.CONTAINERS
                 else []
             )
             for op_type in (op.type, *nested):
-                if _has_effects(op_type):
+                if has_effects(op_type):
                     raise NotVectorizableError(f"{op_type} has side effects")
             if not varying.isdisjoint(map(key_of, op.inputs)) and any(
                 tensor.dtype == tf.variant for tensor in (*op.inputs, *op.outputs)
@@ -82,9 +73,7 @@ class Program:
     def _varying(self) -> set[int]:
         varying = set(map(key_of, self.inputs))
         for op in self.ops:
-            if op.type not in ("Shape", "Size", "Rank") and not varying.isdisjoint(
-                map(key_of, op.inputs)
-            ):
+            if not entry_for(op.type).shape_only and not varying.isdisjoint(map(key_of, op.inputs)):
                 varying.update(map(key_of, op.outputs))
         return varying
 
@@ -101,9 +90,6 @@ class Program:
             peak = max(peak, total)
             total -= sum(alive.pop(key_of(output), 0) for output in op.outputs)
         return max(_OVERHEAD * peak, 1)
-
-
-_CONTAINERS = graphs.LOOPS | graphs.BRANCHES | graphs.CALLS
 
 
 def _bytes(tensor: tf.Tensor) -> int:

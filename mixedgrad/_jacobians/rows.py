@@ -8,11 +8,12 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._dtypes import cast, wide_dtype
-from mixedgrad._jacobians.batching import Rows, run_batched
-from mixedgrad._jacobians.linear import End
+from mixedgrad._jacobians.batching import run_batched
 from mixedgrad._jacobians.program import NotVectorizableError, Program
 from mixedgrad._notices import warn_once
+from mixedgrad._rules.batching import Rows
 from mixedgrad._shapes import as_vector, join, shape_of, size_of
+from mixedgrad._sources import Leaf
 from mixedgrad._tf import graphs
 
 DEFAULT_MAX_BYTES = 256 * 2**20
@@ -32,7 +33,7 @@ def announce_loop(reason: object) -> None:
     warn_once(f"mixedgrad can't vectorize this, and computes it in a slower loop: {reason}.")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Sweep:
     """A map from vectors shaped like `seeded` to vectors shaped like each of `results`.
 
@@ -41,17 +42,17 @@ class Sweep:
     """
 
     function: Callable[[tf.Tensor], Sequence[tf.Tensor | None]]
-    seeded: End
-    results: Sequence[End]
+    seeded: Leaf
+    results: Sequence[Leaf]
     per_example: bool
     forward: bool
 
-    def _split(self, end: End) -> tuple[Any, Any]:
+    def _split(self, leaf: Leaf) -> tuple[Any, Any]:
         """The number of examples, and the shape of each."""
-        shape = shape_of(end.value)
+        shape = shape_of(leaf.tensor)
         if not self.per_example:
             return 1, shape
-        return shape[0], tuple(end.shape[1:]) if end.shape[1:].is_fully_defined() else shape[1:]
+        return shape[0], tuple(leaf.shape[1:]) if leaf.shape[1:].is_fully_defined() else shape[1:]
 
     def _basis(self, start: Any, count: Any) -> tf.Tensor:
         _, shape = self._split(self.seeded)
@@ -59,9 +60,9 @@ class Sweep:
         vectors = cast(vectors, wide_dtype(self.seeded.dtype))
         return tf.reshape(vectors, as_vector(join([count], shape)))
 
-    def _layout(self, end: End) -> tuple[Any, Any]:
+    def _layout(self, leaf: Leaf) -> tuple[Any, Any]:
         """How many of a result's elements come before the row axis, and how many after."""
-        examples, shape = self._split(end)
+        examples, shape = self._split(leaf)
         return (examples * size_of(shape), 1) if self.forward else (examples, size_of(shape))
 
     def _dtype(self, index: int) -> tf.DType:
@@ -80,7 +81,7 @@ class Sweep:
         return cast(piece, self._dtype(index))
 
     def _one_row(self, start: Any, count: Any = 1) -> list[tf.Tensor | None]:
-        vector = tf.broadcast_to(self._basis(start, 1)[0], as_vector(shape_of(self.seeded.value)))
+        vector = tf.broadcast_to(self._basis(start, 1)[0], as_vector(shape_of(self.seeded.tensor)))
         if not tf.executing_eagerly():
             vector.set_shape(self.seeded.shape)
         return [
@@ -97,7 +98,7 @@ class Sweep:
             elif self.seeded.shape.rank is not None:
                 seed = Rows(basis[None], 1, examples)
             else:
-                full = tf.concat([[count], as_vector(shape_of(self.seeded.value))], 0)
+                full = tf.concat([[count], as_vector(shape_of(self.seeded.tensor))], 0)
                 seed = Rows(tf.broadcast_to(basis[:, None], full))
             outputs = run_batched(program, [seed], count)
             return [self._piece(rows, index, count) for index, rows in enumerate(outputs)]
@@ -133,7 +134,7 @@ class Sweep:
     def _in_chunks(
         self, pieces: _Pieces, total: Any, chunk: Any, connected: Sequence[bool]
     ) -> list[tf.Tensor | None]:
-        """Writes chunks into the results in place: joining them at the end would double memory."""
+        """Writes chunks into the results in place: joining them at the leaf would double memory."""
         indices = [index for index, flag in enumerate(connected) if flag]
         turns = (total + chunk - 1) // chunk
 

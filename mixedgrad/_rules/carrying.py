@@ -9,10 +9,11 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import HALF, cast, wide_dtype, widen
 from mixedgrad._rules import scaling
-from mixedgrad._rules.arithmetic import broadcast_axes
+from mixedgrad._rules.broadcasting import broadcast_axes
 from mixedgrad._rules.op import Op
-from mixedgrad._rules.scaled import Bounds, Scaled, scaled_rule, times
-from mixedgrad._rules.table import RULES, stock
+from mixedgrad._rules.registry import entry_for
+from mixedgrad._rules.scaled import Bounds, Scaled, times
+from mixedgrad._rules.stock import stock
 from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, shape_of
 from mixedgrad._tf import xla
@@ -25,30 +26,26 @@ def _each(cotangent: Scaled, results: Any) -> list[Adjoint]:
     )
 
 
-@scaled_rule("Cast", "Identity", "AddN")
-def _unchanged(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
+def unchanged(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
     return [cotangent] * len(op.inputs) if wide_dtype(op.inputs[0].dtype) == tf.float32 else None
 
 
-@scaled_rule(
-    *("ConcatV2", "ExpandDims", "Neg", "Pack", "Pad", "Reshape", "ReverseV2", "Squeeze"),
-    *("Slice", "StridedSlice", "Transpose"),
-)
-def _moved(op: Op, cotangent: Scaled) -> list[Adjoint]:
-    return _each(cotangent, RULES[op.type].function(op, cotangent.values))
+def moved(op: Op, cotangent: Scaled) -> list[Adjoint]:
+    return _each(cotangent, entry_for(op.type).pullback(op, cotangent.values))
 
 
 def _only_selects(op: Op) -> bool:
+    if op.type == "MaxPool3D" and not xla.is_available():
+        return False  # Its kernel may give a cotangent to each of several ties.
     if not op.type.startswith("MaxPool"):
         return True
     windows = zip(op.get_attr("ksize"), op.get_attr("strides"), strict=True)
     return all(size <= stride for size, stride in windows)
 
 
-@scaled_rule("Relu")
-def _rectified(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
+def rectified(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
     if not xla.is_available():
-        return _selected(op, cotangent)
+        return selected(op, cotangent)
     (x,), (y,) = op.inputs, op.outputs
     # XLA rewrites `relu(x) > 0` as `x > 0`. After a norm, that spares keeping `y`. After a bias,
     # it would stop the product's kernel from applying the ReLU itself.
@@ -58,8 +55,7 @@ def _rectified(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
     )
 
 
-@scaled_rule("MaxPool", "MaxPool3D", "Relu6")
-def _selected(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
+def selected(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
     if not _only_selects(op):
         return None
     if cotangent.values.dtype == tf.float32:
@@ -77,8 +73,7 @@ def _unbroadcast(cotangent: Any, operand: Any, axes: list[int] | None) -> Adjoin
     return tf.reshape(times(total, cotangent.unit), as_vector(shape_of(operand)))
 
 
-@scaled_rule("Add", "AddV2", "BiasAdd")
-def _added(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
+def added(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
     dims = [static_dims(value) for value in op.inputs]
     if op.type != "BiasAdd":
         axes = [broadcast_axes(dims[0], dims[1]), broadcast_axes(dims[1], dims[0])]
@@ -99,8 +94,7 @@ def _added(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
     ]
 
 
-@scaled_rule("SelectV2")
-def _chosen(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
+def chosen(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
     """Masks and dropout."""
     if op.needs[1] == op.needs[2]:
         return None
@@ -114,8 +108,7 @@ def _chosen(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
     return [adjoint if i == index else None for i in range(3)]
 
 
-@scaled_rule("Mul", "RealDiv")
-def _times_a_number(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
+def times_a_number(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
     index = 1 if op.type == "RealDiv" or op.needs[0] else 0
     number = op.inputs[index]
     if op.needs[index] or static_dims(number) != () or not op.walker.options.rescale:
@@ -137,8 +130,7 @@ def has_room(op: Op, cotangent: Scaled) -> bool:
     )
 
 
-@scaled_rule("Softmax")
-def _softmax(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
+def softmax(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
     values, shares = cotangent.values, op.outputs[0]
     if not has_room(op, cotangent) or shares.shape.rank is None:
         return None

@@ -8,8 +8,7 @@ half dtype has only 65,536 values.
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,42 +16,17 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import HALF, cast, widen
 from mixedgrad._rules import scaling
-from mixedgrad._rules.activations import sigmoid_slope, tanh_slope
 from mixedgrad._rules.carrying import has_room
 from mixedgrad._rules.declared import declared, stored
+from mixedgrad._rules.elementwise import Point
 from mixedgrad._rules.node import Node
 from mixedgrad._rules.op import Op
-from mixedgrad._rules.scaled import Scaled, scaled_rule
-from mixedgrad._rules.table import rule
+from mixedgrad._rules.products import guarded
+from mixedgrad._rules.registry import entry_for
+from mixedgrad._rules.scaled import Scaled
 from mixedgrad._rules.walker import Adjoint
-from mixedgrad._tf import graphs, xla
+from mixedgrad._tf import graphs, op_defs, xla
 
-_ROOT_PI = math.sqrt(math.pi)
-
-
-def _silu_slope(x: tf.Tensor, beta: float) -> tf.Tensor:
-    return tf.sigmoid(beta * x) + beta * x * sigmoid_slope(beta * x)
-
-
-# An op's value, and its slope by each input. A missing slope marks an input that must be constant.
-_OPS: dict[str, tuple[Callable[..., Any], ...]] = {
-    "AddV2": (lambda x, y: x + y, lambda x, y: 1.0, lambda x, y: 1.0),
-    "Sub": (lambda x, y: x - y, lambda x, y: 1.0, lambda x, y: -1.0),
-    "Mul": (lambda x, y: x * y, lambda x, y: y, lambda x, y: x),
-    "RealDiv": (lambda x, y: x / y, lambda x, y: tf.math.reciprocal(y)),
-    "Pow": (lambda x, y: x**y, lambda x, y: y * x ** (y - 1) if y else 0.0),
-    "Identity": (lambda x: x, lambda x: 1.0),
-    "Neg": (lambda x: -x, lambda x: -1.0),
-    "Square": (tf.square, lambda x: 2 * x),
-    "Erf": (tf.math.erf, lambda x: 2 / _ROOT_PI * tf.exp(-x * x)),
-    "Erfc": (tf.math.erfc, lambda x: -2 / _ROOT_PI * tf.exp(-x * x)),
-    "Sigmoid": (tf.sigmoid, sigmoid_slope),
-    "Silu": (lambda x, beta: x * tf.sigmoid(beta * x), _silu_slope),
-    "Softplus": (tf.nn.softplus, tf.sigmoid),
-    "Tanh": (tf.tanh, tanh_slope),
-}
-# Without one of these, the ops' own rules cost no more.
-_COSTLY = frozenset({"Erf", "Erfc", "Sigmoid", "Silu", "Softplus", "Tanh"})
 _MOST_OPS = 32
 
 
@@ -71,14 +45,15 @@ class Curve:
         @functools.cache
         def visit(curve: Curve | float) -> tuple[Any, Any]:
             if isinstance(curve, float):
-                return curve, None
+                return tf.constant(curve), None
             if curve.op_type is None:
-                return wide, 1.0
-            value, *partials = _OPS[curve.op_type]
+                return wide, tf.ones([])
+            entry = entry_for(curve.op_type)
             values, slopes = zip(*map(visit, curve.operands), strict=True)
-            pairs = zip(partials, slopes, strict=False)
-            terms = [partial(*values) * slope for partial, slope in pairs if slope is not None]
-            return value(*values), sum(terms[1:], terms[0])
+            point = Point(values, _value(curve.op_type, values), half=True)
+            pairs = zip(entry.curve.slopes, slopes, strict=False)
+            terms = [_chained(own, point, inner) for own, inner in pairs if inner is not None]
+            return point.result, sum(terms[1:], terms[0])
 
         wide = widen(x)
         return visit(self)[1]
@@ -87,6 +62,18 @@ class Curve:
         """As a declared primitive, a curve stands for its slope."""
         x = tf.identity(op.widened([cotangent]).inputs[0])
         return op.walker.vjp(lambda: [self.slope(x)], [x])[1]([cotangent])
+
+
+def _value(op_type: str, operands: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+    replay: Any = entry_for(op_type).replay
+    return (
+        op_defs.run(op_type, operands, lambda _: None) if replay is None else replay(None, operands)
+    )
+
+
+def _chained(slope: Any, point: Point, inner: tf.Tensor) -> tf.Tensor:
+    factor = slope(point) if callable(slope) else float(slope)
+    return factor(inner) if callable(factor) else factor * inner
 
 
 def _number(tensor: tf.Tensor) -> float | None:
@@ -103,9 +90,10 @@ class Finder:
 
     def fused(self, node: Node, needs: Sequence[bool]) -> tuple[Node, list[bool]] | None:
         """A node that takes this one's cotangent straight to the curve's input, if that pays."""
-        if node.type not in _OPS or not tf.is_symbolic_tensor(node.outputs[0]):
+        part = entry_for(node.type).curve
+        if part is None or not tf.is_symbolic_tensor(node.outputs[0]):
             return None
-        if node.outputs[0].dtype not in HALF or any(needs[len(_OPS[node.type]) - 1 :]):
+        if node.outputs[0].dtype not in HALF or any(needs[len(part.slopes) :]):
             return None
         operands: list[Curve | float] = []
         roots = {}
@@ -122,15 +110,14 @@ class Finder:
         length = 1 + sum(each.length for each in inner)
         if len(roots) != 1 or length > _MOST_OPS:
             return None
-        costly = node.type in _COSTLY or any(each.costly for each in inner)
+        costly = part.costly or any(each.costly for each in inner)
         curve, ((root, start),) = Curve(node.type, tuple(operands), length, costly), roots.items()
         if node.output_keys[0] not in self._sources:  # Nothing may bypass a source.
             self._found[node.output_keys[0]] = curve, root, start
         if not costly:
             return None
-        return Node("Curve", [root], node.output_keys, [start], node.outputs, attrs=(curve,)), [
-            True
-        ]
+        whole = Node("Curve", [root], node.output_keys, [start], node.outputs, attrs=(curve,))
+        return dataclasses.replace(whole, layer=node.layer), [True]
 
 
 @functools.lru_cache(maxsize=64)
@@ -155,25 +142,23 @@ def _slope(op: Op, dtype: tf.DType, after: tf.Tensor) -> tf.Tensor:
     return declared(value, curve, [x], op.walker)
 
 
-@rule("Curve")
-def _curve(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
-    return [cotangent * _slope(op, tf.float32, cotangent)]
+def pull_back(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+    return [guarded(cotangent, _slope(op, tf.float32, cotangent))]
 
 
-@scaled_rule("Curve")
-def _scaled_curve(op: Op, cotangent: Scaled) -> list[Adjoint]:
+def pull_back_scaled(op: Op, cotangent: Scaled) -> list[Adjoint]:
     values, unit = cotangent.values, cotangent.unit
     # float16 can't hold a saturated slope, so the next product has to measure the result.
     if not has_room(op, cotangent) or (cotangent.fitted and not xla.is_available()):
-        wide = widen(values) * _slope(op, tf.float32, values)
+        wide = guarded(widen(values), _slope(op, tf.float32, values))
         return [Scaled(wide, unit, cotangent.kernels)]
     if not xla.is_available():
-        return [cotangent.with_values(values * _slope(op, values.dtype, values))]
+        return [cotangent.with_values(guarded(values, _slope(op, values.dtype, values)))]
     slope = _slope(op, tf.float32, values)
     if cotangent.fitted:
         # With no barrier, the forward kernel finds this as it goes.
         steepest = scaling.peak(op.node.attrs[0].slope(op.inputs[0]))
         slope, unit = slope / steepest, unit * steepest
     # Left to itself, XLA would write the product in float32 for a bias's sum.
-    values = stored(tf.cast(widen(values) * slope, values.dtype), op.walker)
+    values = stored(tf.cast(guarded(widen(values), slope), values.dtype), op.walker)
     return [Scaled(values, unit, cotangent.kernels, cotangent.fitted)]

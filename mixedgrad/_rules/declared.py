@@ -17,7 +17,6 @@ import tensorflow as tf
 from mixedgrad._dtypes import cast, widen
 from mixedgrad._rules.node import Node
 from mixedgrad._rules.op import Op
-from mixedgrad._rules.table import rule
 from mixedgrad._rules.walker import Adjoint, Walker
 from mixedgrad._tf import graphs, runtime, xla
 
@@ -81,8 +80,7 @@ def node_in_graph(node: Node, name: str) -> Node | None:
     return Node("Declared", *keys, node.inputs[1:], node.outputs[:1], attrs=(_primitives[name],))
 
 
-@rule("Declared")
-def _declared(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+def pull_back(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return op.node.attrs[0].pull_back(op, cotangent)
 
 

@@ -84,7 +84,7 @@ def _unrounded(a: tf.Tensor, b: tf.Tensor, left: str, right: str, result: str) -
 
 
 # For slots 0 (the image), 1 (the filter) and 2 (the result), the op that computes it.
-_CONVOLUTIONS = (
+FAMILIES = (
     ("Conv2DBackpropInput", "Conv2DBackpropFilter", "Conv2D"),
     ("Conv3DBackpropInputV2", "Conv3DBackpropFilterV2", "Conv3D"),
     (
@@ -93,8 +93,7 @@ _CONVOLUTIONS = (
         "DepthwiseConv2dNative",
     ),
 )
-CONVOLUTIONS = {op_type: family for family in _CONVOLUTIONS for op_type in family}
-PRODUCTS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
+CONVOLUTIONS = {op_type: family for family in FAMILIES for op_type in family}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import cast, widen
 from mixedgrad._rules import scaling
-from mixedgrad._rules.arithmetic import unbroadcast
+from mixedgrad._rules.broadcasting import unbroadcast
 from mixedgrad._rules.declared import declared
 from mixedgrad._rules.forms import Einsum, Form, Operands, Reading
 from mixedgrad._rules.kernels import emulated, kernels_for

@@ -1,13 +1,11 @@
-"""Tensor lists, which carry `TensorArray`s and a loop's saved values."""
+"""The dtypes and the zeros of tensor lists."""
 
 from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._dtypes import HALF, cast, wide_dtype
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.table import rule, stock
-from mixedgrad._rules.walker import Adjoint, Options
+from mixedgrad._dtypes import HALF
+from mixedgrad._rules.walker import Options
 from mixedgrad._tf import graphs
 
 
@@ -33,24 +31,3 @@ def zeros_for(tensor: tf.Tensor, options: Options, capacity: Any = None) -> tf.T
     return tf.raw_ops.TensorListReserve(
         element_shape=shape, num_elements=length, element_dtype=tf.float32
     )
-
-
-@rule(
-    *("TensorListConcat", "TensorListConcatV2", "TensorListFromTensor", "TensorListGather"),
-    *("TensorListGetItem", "TensorListPopBack", "TensorListPushBack", "TensorListResize"),
-    *("TensorListScatter", "TensorListScatterV2", "TensorListScatterIntoExistingList"),
-    *("TensorListSetItem", "TensorListSplit", "TensorListStack"),
-    outputs=True,
-    raw=True,
-)
-def _list_op(op: Op, *cotangents: Adjoint) -> Any:
-    wide = op.walker.options.wide_lists
-    dense = [
-        cotangent
-        if cotangent is None
-        else cast(tf.convert_to_tensor(cotangent), wide_dtype(out.dtype) if wide else out.dtype)
-        for cotangent, out in zip(cotangents, op.outputs, strict=True)
-    ]
-    if op.type == "TensorListPopBack" and dense[0] is None:
-        dense[0] = zeros_for(op.outputs[0], op.walker.options)
-    return stock(op.widened_shapes() if wide else op, *dense)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -45,3 +45,10 @@ class Node:
         if self.op is not None:
             return self.op.get_attr(name)
         return runtime.eager_attr(self.type, self.attrs, name)
+
+
+class Step(NamedTuple):
+    """A node between a source and a target, and which of its inputs depend on a source."""
+
+    node: Node
+    needs: Sequence[bool]

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad._dtypes import HALF
-from mixedgrad._rules.arithmetic import broadcast_axes
+from mixedgrad._rules.broadcasting import broadcast_axes
 from mixedgrad._rules.node import Node
 from mixedgrad._shapes import estimated_size
 from mixedgrad._tf.runtime import key_of, static_dims

@@ -11,12 +11,11 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._dtypes import widen
-from mixedgrad._rules.arithmetic import broadcast_axes
+from mixedgrad._rules.broadcasting import broadcast_axes
 from mixedgrad._rules.declared import stored
 from mixedgrad._rules.kernels import kernels_for
 from mixedgrad._rules.op import Op
-from mixedgrad._rules.scaled import Bounds, Scaled, scaled_rule, times
-from mixedgrad._rules.table import rule
+from mixedgrad._rules.scaled import Bounds, Scaled, times
 from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, dims_of, shape_of, size_of
 from mixedgrad._tf.runtime import static_dims
@@ -47,17 +46,15 @@ class _Terms:
         return dataclasses.replace(self, mean=stored(self.mean, op.walker))
 
 
-@rule("Norm")
-def _norm(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
-    return _scaled_norm(op, Scaled(cotangent, 1.0, kernels_for(op.node, op.walker.options)))
+def pull_back(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+    return pull_back_scaled(op, Scaled(cotangent, 1.0, kernels_for(op.node, op.walker.options)))
 
 
 def _stretched_axes(parameter: tf.Tensor, x: tf.Tensor) -> list[int]:
     return broadcast_axes(static_dims(parameter), static_dims(x)) or []
 
 
-@scaled_rule("Norm")
-def _scaled_norm(op: Op, cotangent: Scaled) -> list[Adjoint]:
+def pull_back_scaled(op: Op, cotangent: Scaled) -> list[Adjoint]:
     (norm,), x = op.node.attrs, op.inputs[0]
     half, dims = x.op.inputs[0], dims_of(x)
     kept = as_vector([1 if axis in norm.axes else dim for axis, dim in enumerate(dims)])

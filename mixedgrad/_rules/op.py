@@ -9,6 +9,7 @@ from mixedgrad._dtypes import HALF, wide_dtype
 from mixedgrad._rules.node import Dropped, Node
 from mixedgrad._rules.walker import Adjoint, Walker
 from mixedgrad._shapes import as_vector, shape_of
+from mixedgrad._tf import op_defs
 
 
 class _Widened(Sequence[Any]):
@@ -54,6 +55,10 @@ class Op:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.node.op, name)
+
+    def run(self, inputs: Sequence[Any]) -> list[tf.Tensor]:
+        """The same op on other inputs."""
+        return op_defs.run(self.type, inputs, self.get_attr)
 
     def widened(self, after: Sequence[Adjoint] = ()) -> "Op":
         """The op as if it had run in float32 on the same values.

@@ -6,13 +6,12 @@ product would have to measure it again.
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from mixedgrad._dtypes import widen
-from mixedgrad._rules.op import Op
+from mixedgrad._rules.products import guarded
 from mixedgrad._rules.walker import Adjoint
 
 
@@ -51,22 +50,11 @@ class Scaled:
 
 
 def times(tensor: Any, factor: Any) -> Any:
-    return tensor if isinstance(factor, float) and factor == 1 else tensor * factor
+    """A unit may be infinite, after a division by zero in a branch that wasn't taken."""
+    if isinstance(factor, float):
+        return tensor if factor == 1 else tensor * factor
+    return guarded(tensor, factor)
 
 
 def unscaled(adjoint: Adjoint) -> Adjoint:
     return adjoint.wide if isinstance(adjoint, Scaled) else adjoint
-
-
-# Such a rule may return `None`, and the op's usual rule then gets the widened adjoint.
-ScaledRule = Callable[[Op, Scaled], list[Adjoint] | None]
-SCALED_RULES: dict[str, ScaledRule] = {}
-_Rule = TypeVar("_Rule", bound=ScaledRule)
-
-
-def scaled_rule(*op_types: str) -> Callable[[_Rule], _Rule]:
-    def register(function: _Rule) -> _Rule:
-        SCALED_RULES.update(dict.fromkeys(op_types, function))
-        return function
-
-    return register

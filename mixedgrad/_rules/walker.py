@@ -4,6 +4,10 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import tensorflow as tf
+
+from mixedgrad._rules.node import Step
+
 Adjoint = Any  # A tensor, `IndexedSlices`, `Scaled`, or `None` for zero.
 Pullback = Callable[[Sequence[Adjoint]], list[Adjoint]]
 
@@ -16,9 +20,10 @@ class Options:
     kernels: str = "float32"
     # Whether the adjoint of a list of half tensors holds float32.
     wide_lists: bool = True
-    # Forward mode needs rules that are linear, and a derivative for every op that they emit.
+    # Whether the pullback is about to be transposed, so that a rule must be linear or refuse.
     linear_only: bool = False
-    complete: bool = False
+    # Whether the walk has passed an op whose slope may be infinite.
+    past_steep_op: bool = False
 
 
 class NoForwardModeError(ValueError):
@@ -48,6 +53,14 @@ class Walker(Protocol):
         self, function: Callable[[], Sequence[Any]], sources: Sequence[Any]
     ) -> tuple[Sequence[Any], Pullback]:
         """Records a call, and returns its flat outputs and their pullback."""
+
+    def jvp(
+        self, function: Callable[[], Sequence[Any]], sources: Sequence[Any], tangents: Sequence[Any]
+    ) -> list[tf.Tensor | None]:
+        """Records a call, and returns the tangents of its flat outputs."""
+
+    def transposed(self, step: Step, tangents: Sequence[Any]) -> list[tf.Tensor | None]:
+        """The tangents of one op's outputs, from the derivative of its pullback."""
 
     def is_recorded(self) -> bool:
         """Whether another tape will differentiate what the rules compute."""

@@ -21,8 +21,8 @@ _concrete = private(
     "_DelayedRewriteGradientFunctions._rewrite_forward_and_call_backward",
 )
 private("tensorflow.python.eager.polymorphic_function.polymorphic_function", "Function._clone")
-private("tensorflow", "Graph._add_function_recursive", "Graph._get_function", "Graph._nodes_by_id")
-_op_defs = private("tensorflow.python.framework.op_def_registry", "get")
+private("tensorflow", "Graph._add_function_recursive", "Graph._get_function")
+_importing = private("tensorflow.python.framework.function_def_to_graph", "function_def_to_graph")
 _stack = private("tensorflow.python.util.tf_stack", "extract_stack")
 _gradients = private("tensorflow.python.ops.gradients_util", "_GradientsHelper")
 _cond = private("tensorflow.python.ops.cond_v2", "get_func_graphs")
@@ -49,10 +49,12 @@ FuncGraph = tf.__internal__.FuncGraph
 ConversionNotImplementedError = _pfor.ConversionNotImplementedError
 copy_handle_data: Callable[[tf.Tensor, tf.Tensor], None] = _handles.copy_handle_data
 patch_body_differentiation = functools.partial(Patch, _gradients, "_GradientsHelper")
+NameAttrList = tf.compat.v1.NameAttrList
 
 LOOPS = frozenset({"While", "StatelessWhile"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+CONTAINERS = LOOPS | BRANCHES | CALLS
 ROW_GRAPH = "mixedgrad_row"
 
 
@@ -94,14 +96,6 @@ def enclosing_graphs(graph: tf.Graph) -> list[tf.Graph]:
     while isinstance(chain[-1], FuncGraph):
         chain.append(chain[-1].outer_graph)
     return chain
-
-
-def ops_between(graph: tf.Graph, start: int, stop: int | None) -> list[tf.Operation]:
-    """`graph.get_operations()[start:stop]`, in a time that doesn't grow with the graph."""
-    count, by_id = graph.num_operations(), graph._nodes_by_id
-    if graph.version != count:  # An op that failed to be made has used up an id.
-        return graph.get_operations()[start:stop]
-    return [by_id[position + 1] for position in range(count)[start:stop]]
 
 
 def note_layer(op: tf.Operation, layer: Any) -> None:
@@ -178,6 +172,24 @@ def function_definition(name: str) -> Any:
     return _context.context().get_function_def(name)
 
 
+def function_graph(name: str, shapes: Sequence[tf.TensorShape]) -> Any:
+    """A new copy of a function's graph, for inputs of these shapes."""
+    return _importing.function_def_to_graph(function_definition(name), input_shapes=list(shapes))
+
+
+def call_by_name(name: str, inputs: Sequence[tf.Tensor], dtypes: Sequence[tf.DType]) -> Any:
+    """Runs a function that is registered with the eager context."""
+    return tf.raw_ops.StatefulPartitionedCall(
+        args=list(inputs), Tout=dtypes, f=NameAttrList(name=name)
+    )
+
+
+def must_compile(op: tf.Operation) -> bool:
+    """Whether the op calls a `jit_compile=True` function."""
+    attrs = op.node_def.attr
+    return "_XlaMustCompile" in attrs and attrs["_XlaMustCompile"].b
+
+
 def called_functions(node: Any) -> Iterator[str]:
     """The names of the functions in a `NodeDef`'s attributes."""
     for attr in node.attr.values():
@@ -193,11 +205,6 @@ def nested_nodes(names: Sequence[str]) -> Iterator[Any]:
             new = set(called_functions(node)) - seen
             seen |= new
             pending.extend(new)
-
-
-def is_stateful(op_type: str) -> bool:
-    definition = _op_defs.get(op_type)
-    return definition is None or definition.is_stateful
 
 
 def _twin(owner: Any, key: object, *caches: str) -> Any:

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from mixedgrad._tf import graphs, runtime
+from mixedgrad._tf import graphs, op_defs, runtime
 from mixedgrad._tf.patches import Patch
 from mixedgrad._tf.private import private
 
 _library = private("tensorflow.python.framework.op_def_library", "_apply_op_helper")
-_op_defs = private("tensorflow.python.framework.op_def_registry", "get")
 _dependencies = private(
     "tensorflow.python.framework.auto_control_deps_utils",
     *("RESOURCE_READ_OPS", "get_read_only_resource_input_indices_graph"),
@@ -45,7 +44,7 @@ def _effects(op_type: str, name: str | None) -> frozenset[str]:
 
 @functools.cache
 def _resource_arguments(op_type: str) -> dict[int, str]:
-    arguments = getattr(_op_defs.get(op_type), "input_arg", ())
+    arguments = getattr(op_defs.definition(op_type), "input_arg", ())
     resource = tf.resource.as_datatype_enum
     return {index: each.name for index, each in enumerate(arguments) if each.type == resource}
 

@@ -110,6 +110,8 @@ def remove_op_callback(callback: Callable[..., None]) -> None:
 
 def eager_attr(op_type: str, attrs: Sequence[Any], name: str) -> Any:
     """Reads an attribute from an eager op's flat list of names and values, as a graph op would."""
+    if next((v for k, v in zip(attrs[::2], attrs[1::2], strict=True) if k == name), None) is None:
+        return None  # The caller left it at its default.
     return _backprop._MockOp(attrs, None, None, op_type, None).get_attr(name)
 
 

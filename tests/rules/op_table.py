@@ -133,7 +133,7 @@ row("l2_loss", nn.l2_loss, ("n",))
 row("l2_normalize", lambda x: m.l2_normalize(x, 1), ("n", 4))
 row("cumsum", m.cumsum, ("n",))
 row("cumprod", lambda x: m.cumprod(x, 1), ("n", 3), **POSITIVE)
-row("cumulative_logsumexp", lambda x: m.cumulative_logsumexp(x, 1), ("n", 3), forward=False)
+row("cumulative_logsumexp", lambda x: m.cumulative_logsumexp(x, 1), ("n", 3))
 row("top_k", lambda x: m.top_k(x, 2)[0], (3, 5))
 row("sort", tf.sort, (2, 5))
 for name in ("sum", "mean", "max"):

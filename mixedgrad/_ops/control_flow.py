@@ -8,7 +8,8 @@ import tensorflow as tf
 from mixedgrad._rules import lists
 from mixedgrad._rules.bodies import differentiated_by
 from mixedgrad._rules.op import Op
-from mixedgrad._rules.table import rule, stock
+from mixedgrad._rules.registry import Takes, rule
+from mixedgrad._rules.stock import stock
 from mixedgrad._rules.walker import Adjoint, Walker
 from mixedgrad._rules.zeros import dense_or_zeros, zero_adjoint
 from mixedgrad._tf import graphs
@@ -43,7 +44,7 @@ def _initial_cotangent(
     return dense_or_zeros(given, value, walker.options)
 
 
-@rule(*graphs.LOOPS, raw=True)
+@rule(*graphs.LOOPS, takes=Takes.AS_GIVEN, only_reads=True, slow_in_xla_branch=True)
 def _loop(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
     loop, walker = op.node.op, op.walker
     assert loop is not None
@@ -77,7 +78,7 @@ def _loop(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
     return [adjoints[index] if index in active else None for index in range(len(op.needs))]
 
 
-@rule(*graphs.BRANCHES, raw=True)
+@rule(*graphs.BRANCHES, takes=Takes.AS_GIVEN, only_reads=True)
 def _branch(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
     branch_op, walker = op.node.op, op.walker
     assert branch_op is not None
@@ -106,7 +107,7 @@ def _branch(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
     return list(adjoints)
 
 
-@rule("Enter", "Exit", "Merge", "NextIteration", "Switch", raw=True)
+@rule("Enter", "Exit", "Merge", "NextIteration", "Switch", takes=Takes.AS_GIVEN)
 def _legacy_control_flow(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
     raise NotImplementedError(
         f"A tape needs TensorFlow 2 control flow. Received: a {op.type} op, from version 1. "

@@ -10,11 +10,19 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._dtypes import HALF, widen
-from mixedgrad._rules import forms, half_kernels
+from mixedgrad._rules import (
+    batching,
+    example_axis,
+    forms,
+    half_kernels,
+)
+from mixedgrad._rules.batched_convolutions import convolution
 from mixedgrad._rules.kernels import kernels_for
+from mixedgrad._rules.linear import multilinear
 from mixedgrad._rules.op import Op
-from mixedgrad._rules.scaled import Scaled, scaled_rule
-from mixedgrad._rules.table import rule, stock
+from mixedgrad._rules.registry import Saves, Takes, register, rule
+from mixedgrad._rules.scaled import Scaled
+from mixedgrad._rules.stock import stock
 from mixedgrad._rules.walker import Adjoint
 
 
@@ -26,7 +34,6 @@ def _in_float32(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return forms.read_convolution(op).adjoints(op, cotangent)
 
 
-@scaled_rule(*forms.PRODUCTS, *forms.CONVOLUTIONS)
 def _in_half_kernels(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
     dtype, kernels = op.outputs[0].dtype, kernels_for(op.node, op.walker.options)
     reading = forms.read(op) if dtype in HALF and kernels != "float32" else None
@@ -35,7 +42,6 @@ def _in_half_kernels(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
     return half_kernels.pull_back(op, reading, dataclasses.replace(cotangent, kernels=kernels))
 
 
-@rule(*forms.PRODUCTS, *forms.CONVOLUTIONS)
 def _contraction(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     dtype, options = op.outputs[0].dtype, op.walker.options
     if dtype not in HALF:
@@ -49,7 +55,23 @@ def _contraction(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return _in_float32(op.widened([cotangent]), cotangent)
 
 
-@rule("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3", outputs=True, raw=True)
+_FORM: dict[str, Any] = {
+    "pullback": _contraction,
+    "saves": Saves.INPUTS,
+    "scaled": _in_half_kernels,
+    "forward": multilinear,
+}
+register("MatMul", **_FORM, batching=batching.matrix_product, axis=example_axis.matrix_product)
+register("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", **_FORM, axis=example_axis.matrix_product)
+register("Einsum", **_FORM, axis=example_axis.einsum)
+for _by_image, _by_filter, _convolution in forms.FAMILIES:
+    _SHARED = _FORM | {"batching": convolution, "slow_in_xla_branch": True}
+    register(_convolution, **_SHARED, axis=example_axis.per_image)
+    register(_by_image, **_SHARED, axis=example_axis.per_image_of(2))
+    register(_by_filter, **_SHARED)
+
+
+@rule("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3", takes=Takes.AS_GIVEN)
 def _fused_recurrence(op: Op, *cotangents: Adjoint) -> Any:
     # cuDNN's saved workspace is opaque and belongs to the half kernel, so this can't be widened.
     # Nothing bounds a recurrence's gain either, so the cotangents keep the loss's scale.

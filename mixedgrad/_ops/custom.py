@@ -1,59 +1,23 @@
 """`tf.custom_gradient`, and the things that TensorFlow builds from it."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from mixedgrad._dtypes import HALF, cast, widen
-from mixedgrad._rules import declared
 from mixedgrad._rules.kernels import kernels_for
-from mixedgrad._rules.node import Node
 from mixedgrad._rules.op import Op
+from mixedgrad._rules.registry import Saves, Takes, rule
 from mixedgrad._rules.scaled import Scaled
-from mixedgrad._rules.table import rule
 from mixedgrad._rules.walker import Adjoint, NoForwardModeError
 from mixedgrad._rules.zeros import value_dtype, zero_adjoint
 from mixedgrad._tf import composites, runtime
 
-
-def custom_node(node: Node, backward: Callable[..., Any]) -> Node:
-    """Gives a call that brought its own `backward` a rule of ours, if we know the call."""
-    if isinstance(backward, declared.Announcement):
-        return dataclasses.replace(node, type="Declared", attrs=(backward.primitive,))
-    known = composites.known_custom_gradient(backward)
-    if known is None:
-        return dataclasses.replace(node, type="CustomGradient", backward=backward)
-    results = 0 if node.op is None else composites.result_count(backward)
-    outputs = slice(results or None)
-    return Node(
-        known,
-        node.input_keys[results:],
-        node.output_keys[outputs],
-        node.inputs[results:],
-        node.outputs[outputs],
-        backward=backward if known == "Recompute" else None,
-        layer=node.layer,
-    )
+_CLOSURE: dict[str, Any] = {"takes": Takes.AS_GIVEN, "saves": Saves.SHAPES, "opaque": True}
 
 
-def overridden_node(node: Node, name: str) -> Node:
-    """The same for a graph op whose rule was registered under `name`."""
-    if (ours := declared.node_in_graph(node, name)) is not None:
-        return ours
-    registered = runtime.registered_gradient(name)
-    backward = composites.custom_backward(registered)
-    if backward is not None:
-        return custom_node(node, backward)
-
-    def call_registered(*cotangents: Adjoint) -> Any:
-        return [None] * len(node.inputs) if registered is None else registered(node.op, *cotangents)
-
-    return dataclasses.replace(node, type="CustomGradient", backward=call_registered)
-
-
-@rule("CustomGradient", inputs=(), raw=True)
+@rule("CustomGradient", **_CLOSURE)
 def _opaque(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
     """The user's rule need not be linear, so it gets true cotangents in the outputs' own dtypes."""
     if op.walker.options.linear_only:
@@ -97,7 +61,7 @@ def _copy(value: Any) -> Any:
     return tf.identity(value) if isinstance(value, tf.Tensor | tf.RaggedTensor) else value
 
 
-@rule("Recompute", inputs=(), raw=True)
+@rule("Recompute", **_CLOSURE)
 def _recompute(op: Op, *cotangents: Adjoint) -> Sequence[Adjoint]:
     """Runs the function again on our tape, which an outer tape can record like anything else."""
     call = composites.recomputed_call(op.node.backward)

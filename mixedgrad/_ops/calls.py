@@ -6,15 +6,16 @@ half tensors. That matters even in plain models: Keras calls a function for a fl
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from mixedgrad._dtypes import cast, rounded, wide_dtype, widen
-from mixedgrad._rules import bodies, lists
+from mixedgrad._rules import batching, bodies, lists
+from mixedgrad._rules.node import Node, Step
 from mixedgrad._rules.op import Op
-from mixedgrad._rules.table import rule
+from mixedgrad._rules.registry import Saves, Takes, rule
 from mixedgrad._rules.walker import Adjoint, NoForwardModeError, Walker
 from mixedgrad._rules.zeros import dense_or_zeros, value_dtype
 from mixedgrad._tf import graphs, runtime
@@ -64,7 +65,20 @@ def _at_boundary(op: Op, cotangent: Adjoint, output: Any) -> Any:
     return widen(dense_or_zeros(cotangent, output, narrow_lists))
 
 
-@rule(*graphs.CALLS, raw=True)
+def _body(node: Node) -> tf.Graph:
+    name = node.attrs[0] if node.op is None else node.op.get_attr("f").name
+    return graphs.function_graph(name, [value.shape for value in node.inputs])
+
+
+def _transposed(op: Op, *tangents: tf.Tensor | None) -> list[tf.Tensor | None]:
+    return op.walker.transposed(Step(op.node, op.needs), tangents)
+
+
+# A call has a forward rule, an axis and effects if the ops in its body do.
+_CALL: dict[str, Any] = {"takes": Takes.AS_GIVEN, "forward": _transposed, "body": _body}
+
+
+@rule(*graphs.CALLS, **_CALL, batching=batching.call, only_reads=True)
 def _call_in_graph(op: Op, *cotangents: Adjoint) -> Any:
     call = op.node.op
     assert call is not None
@@ -78,11 +92,15 @@ def _call_in_graph(op: Op, *cotangents: Adjoint) -> Any:
         return graphs.twin_call_gradient(call, op.walker.options)(call, *seeds)
 
 
-@rule("Call", inputs=(), outputs=True, raw=True)
+def _call_again(node: Node, inputs: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+    return graphs.call_by_name(node.attrs[0], inputs, [output.dtype for output in node.outputs])
+
+
+@rule("Call", **_CALL, saves=Saves.OUTPUTS, replay=_call_again, only_reads=True)
 def _prepared_call(op: Op, *cotangents: Adjoint) -> Any:
     """A call whose backward function was built before it ran."""
     name, skipped = op.node.attrs
-    if op.walker.options.linear_only or op.walker.options.complete:
+    if op.walker.options.linear_only:
         for inner in graphs.nested_nodes([name]):
             if "_gradient_op_type" in inner.attr or inner.op == "EagerPyFunc":
                 raise NoForwardModeError(f"the called function {name} holds a custom gradient")

@@ -11,9 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE, cast
+from mixedgrad._notices import warn_once
 from mixedgrad._rules import bodies
 from mixedgrad._rules.op import Op
-from mixedgrad._rules.table import rule
+from mixedgrad._rules.registry import Takes, rule
 from mixedgrad._rules.walker import Adjoint, NoForwardModeError, Pullback, Walker
 from mixedgrad._tf import composites
 
@@ -85,7 +86,17 @@ def _remembering(op: Op) -> _Remembered:
     return remembered
 
 
-@rule("EagerPyFunc", outputs=True)
+@rule("PyFunc", "PyFuncStateless", takes=Takes.AS_GIVEN)
+def _numpy_function(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
+    """It is often meant as a constant, as a matching or a weight is, so this only warns."""
+    warn_once(
+        "A tf.numpy_function lies between a source and a target, and is treated as a constant. "
+        "Say so with tf.stop_gradient, or give it a gradient with mixedgrad.host_call."
+    )
+    return [None] * len(op.inputs)
+
+
+@rule("EagerPyFunc", opaque=True)
 def _py_function(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
     if op.walker.options.linear_only:
         raise NoForwardModeError("a tf.py_function, whose inside is unknown, lies on the path")

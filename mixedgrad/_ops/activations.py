@@ -1,0 +1,145 @@
+"""Activations.
+
+A half output rounds to 1 long before the slope is negligible (`1 - y**2` is 0 for a float16
+`tanh(5)`), so in half precision these work from the input.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from mixedgrad._dtypes import HALF
+from mixedgrad._rules import (
+    batching,
+    carrying,
+    example_axis,
+)
+from mixedgrad._rules.elementwise import Point, elementwise, where
+from mixedgrad._rules.op import Op
+from mixedgrad._rules.registry import Saves, register
+
+_FROM_OUTPUT: dict[str, Any] = {"saves": Saves.OUTPUTS, "saves_in_half": Saves.INPUTS}
+
+
+def sigmoid_slope(x: tf.Tensor) -> tf.Tensor:
+    """Accurate in both tails. `minimum` keeps every derivative right at 0, as `abs` would not."""
+    tail = tf.exp(tf.minimum(x, -x))
+    return tail / tf.square(1 + tail)
+
+
+def tanh_slope(x: tf.Tensor) -> tf.Tensor:
+    return 4 * sigmoid_slope(2 * x)
+
+
+def _tanh(p: Point) -> tf.Tensor:
+    return tanh_slope(p.x) if p.half else 1 - tf.square(p.result)
+
+
+def _sigmoid(p: Point) -> tf.Tensor:
+    return sigmoid_slope(p.x) if p.half else p.result * (1 - p.result)
+
+
+elementwise("Tanh", _tanh, **_FROM_OUTPUT, curve_inputs=1, costly=True)
+elementwise("Sigmoid", _sigmoid, **_FROM_OUTPUT, curve_inputs=1, costly=True)
+elementwise("Softplus", lambda p: tf.sigmoid(p.x), curve_inputs=1, costly=True)
+elementwise("Softsign", lambda p: 1 / tf.square(1 + tf.abs(p.x)))
+elementwise(
+    "Tanh64", lambda p: tanh_slope(p.x), batching=None, replay=lambda _, xs: [tf.tanh(xs[0])]
+)
+
+
+def _silu(p: Point) -> tf.Tensor:
+    logits = p.x * p.y
+    gate = tf.sigmoid(logits)
+    # Beside 1, float32 can't tell the two apart.
+    return gate + logits * (sigmoid_slope(logits) if p.x.dtype == tf.float64 else gate * (1 - gate))
+
+
+elementwise(
+    "Silu",
+    *(_silu, lambda p: tf.square(p.x) * sigmoid_slope(p.x * p.y)),
+    curve_inputs=1,
+    costly=True,
+    batching=None,
+    replay=lambda _, xs: [xs[0] * tf.sigmoid(xs[0] * xs[1])],
+)
+
+
+def _rectifier(kernel: Callable[..., tf.Tensor], top: float) -> Callable[[Point], Any]:
+    def slope(p: Point) -> Any:
+        # A CPU's kernel multiplies by a mask. That is faster, but makes a NaN of an inf.
+        if p.op.walker.options.past_steep_op:
+            return where(p.result > 0 if top == math.inf else (p.result > 0) & (p.result < top))
+        return lambda vector: kernel(gradients=vector, features=p.result)
+
+    return slope
+
+
+def _leaky(p: Point) -> Callable[[tf.Tensor], tf.Tensor]:
+    alpha = p.op.get_attr("alpha")
+    return lambda vector: tf.raw_ops.LeakyReluGrad(gradients=vector, features=p.x, alpha=alpha)
+
+
+def _exponential_unit(
+    function: Callable[..., Any], kernel: Callable[..., Any]
+) -> Callable[..., Any]:
+    return lambda p: lambda v: kernel(gradients=v, outputs=function(p.x) if p.half else p.result)
+
+
+_raw = tf.raw_ops
+elementwise(
+    "Relu", _rectifier(_raw.ReluGrad, math.inf), saves=Saves.OUTPUTS, scaled=carrying.rectified
+)
+elementwise("Relu6", _rectifier(_raw.Relu6Grad, 6), saves=Saves.OUTPUTS, scaled=carrying.selected)
+elementwise("LeakyRelu", _leaky)
+elementwise("Elu", _exponential_unit(tf.nn.elu, _raw.EluGrad), **_FROM_OUTPUT)
+elementwise("Selu", _exponential_unit(tf.nn.selu, _raw.SeluGrad), **_FROM_OUTPUT)
+
+
+def _kernel_itself(p: Point) -> Callable[[tf.Tensor], tf.Tensor]:
+    return lambda vector: p.op.widened().run([vector, p.y])[0]
+
+
+# The backward kernels of the above, which take the cotangent first.
+_KERNEL: dict[str, Any] = {"batching": batching.activation_gradient}
+elementwise("LeakyReluGrad Relu6Grad ReluGrad", _kernel_itself, 0, **_KERNEL)
+elementwise("EluGrad SeluGrad", _kernel_itself, lambda p: where(p.y < 0)(p.x), **_KERNEL)
+# A stock tape inside ours emits these too. TensorFlow's rules for them are right.
+register(
+    *("ReciprocalGrad", "RsqrtGrad", "SigmoidGrad", "SoftplusGrad", "SoftsignGrad", "SqrtGrad"),
+    "TanhGrad",
+    axis=example_axis.elementwise,
+    **_KERNEL,
+)
+
+
+def _softmax_product(op: Op, vector: tf.Tensor) -> tf.Tensor:
+    """The Jacobian is symmetric, so this serves both ways."""
+    shares = op.widened([vector]).outputs[0]
+    if op.outputs[0].dtype in HALF:
+        # Making the rounded probabilities sum to 1 again recovers the largest from the small ones,
+        # and spares keeping the logits.
+        shares /= tf.reduce_sum(shares, -1, keepdims=True)
+    return (vector - tf.reduce_sum(vector * shares, -1, keepdims=True)) * shares
+
+
+def _log_softmax_tangent(op: Op, tangent: tf.Tensor) -> tf.Tensor:
+    return tangent - tf.reduce_sum(tangent * tf.exp(op.widened().outputs[0]), -1, keepdims=True)
+
+
+register(
+    "Softmax",
+    pullback=_softmax_product,
+    forward=_softmax_product,
+    saves=Saves.OUTPUTS,
+    scaled=carrying.softmax,
+    axis=example_axis.along_last_axis,
+)
+register(
+    "LogSoftmax",
+    forward=_log_softmax_tangent,
+    saves=Saves.OUTPUTS,
+    axis=example_axis.along_last_axis,
+)

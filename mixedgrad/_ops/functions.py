@@ -1,0 +1,55 @@
+"""Elementwise exponentials, trigonometry and special functions."""
+
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from mixedgrad._rules import (
+    steepness,
+)
+from mixedgrad._rules.elementwise import borrowed, elementwise
+from mixedgrad._rules.registry import Saves
+
+_LOGARITHM = "Keep the argument above 0 with an epsilon, or work with logits (from_logits=True)."
+_GAUSSIAN = 2 / math.sqrt(math.pi)
+
+elementwise(
+    "Exp",
+    lambda p: tf.exp(p.x) if p.half else p.result,
+    saves=Saves.OUTPUTS,
+    saves_in_half=Saves.INPUTS,
+    steep=steepness.always,
+    remedy="Subtract the maximum first, or use softmax, softplus or reduce_logsumexp.",
+)
+elementwise("Expm1", lambda p: tf.exp(p.x), steep=steepness.always)
+elementwise("Log", lambda p: tf.math.reciprocal(p.x), steep=steepness.at_zero(), remedy=_LOGARITHM)
+elementwise("Log1p", lambda p: 1 / (1 + p.x), steep=steepness.always, remedy=_LOGARITHM)
+elementwise("Sin", lambda p: tf.cos(p.x))
+elementwise("Cos", lambda p: -tf.sin(p.x))
+elementwise("Atan", lambda p: 1 / (1 + tf.square(p.x)))
+elementwise(
+    "Atan2",
+    lambda p: p.y / (tf.square(p.x) + tf.square(p.y)),
+    lambda p: -p.x / (tf.square(p.x) + tf.square(p.y)),
+    steep=steepness.always,
+)
+elementwise("Erf", lambda p: _GAUSSIAN * tf.exp(-tf.square(p.x)), curve_inputs=1, costly=True)
+elementwise("Erfc", lambda p: -_GAUSSIAN * tf.exp(-tf.square(p.x)), curve_inputs=1, costly=True)
+
+_BORROWED: dict[str, Any] = {"saves": Saves.EVERYTHING, "steep": steepness.always}
+elementwise("Asinh Tan", borrowed(), saves=Saves.EVERYTHING)
+elementwise(
+    "Acos Asin Atanh", borrowed(), **_BORROWED, remedy="Clip the argument to just inside (-1, 1)."
+)
+elementwise(
+    """Acosh Cosh Sinh Dawsn Digamma Erfinv Expint FresnelCos FresnelSin Lgamma Ndtri Spence
+    BesselI0 BesselI0e BesselI1 BesselI1e BesselJ0 BesselJ1 BesselK0 BesselK0e BesselK1 BesselK1e
+    BesselY0 BesselY1""",
+    borrowed(),
+    **_BORROWED,
+)
+elementwise("Igamma Igammac", borrowed(0), borrowed(1), **_BORROWED)
+elementwise("Polygamma Zeta", None, borrowed(1), **_BORROWED)
+# Its kernel broadcasts only scalars, so rows can't share an operand.
+elementwise("Betainc", None, None, borrowed(2), **_BORROWED, batching=None)

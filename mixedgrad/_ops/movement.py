@@ -1,0 +1,201 @@
+"""Ops that move, select or convert values without computing on them."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from mixedgrad._dtypes import DIFFERENTIABLE, cast, wide_dtype
+from mixedgrad._rules import (
+    batching,
+    carrying,
+    example_axis,
+)
+from mixedgrad._rules.broadcasting import unbroadcast
+from mixedgrad._rules.declared import declared
+from mixedgrad._rules.elementwise import CurvePart, where
+from mixedgrad._rules.linear import linear, unchanged
+from mixedgrad._rules.op import Op
+from mixedgrad._rules.registry import Saves, Takes, register, rule
+from mixedgrad._rules.stock import stock
+from mixedgrad._rules.walker import Adjoint
+from mixedgrad._shapes import as_vector, join, shape_of
+from mixedgrad._tf import graphs, xla
+
+# TensorFlow's rules for these read no more than the shape of a floating input, so they run on a
+# float32 cotangent as they are.
+_STOCK: dict[str, Any] = {"pullback": stock, "saves": Saves.INPUTS, "forward": linear}
+_MOVES: dict[str, Any] = {"scaled": carrying.moved, "forward": linear}
+
+register("ConcatV2", "ReverseV2", **_STOCK | _MOVES, axis=example_axis.along_given_axis)
+register("Pad", **_STOCK | _MOVES, axis=example_axis.pad)
+register("MirrorPad", **_STOCK, axis=example_axis.pad)
+register("StridedSlice", **_STOCK | _MOVES, axis=example_axis.strided_slice)
+register("Tile", **_STOCK)
+register("GatherV2", **_STOCK, axis=example_axis.gather, indices=1)
+register("GatherNd", **_STOCK, indices=1)
+register("Pack", pullback=stock, saves=Saves.SHAPES, **_MOVES, axis=example_axis.pack)
+register("Unpack", pullback=stock, saves=Saves.SHAPES, forward=linear, axis=example_axis.unpack)
+register(
+    "Split",
+    "SplitV",
+    pullback=stock,
+    saves=Saves.SHAPES,
+    forward=linear,
+    axis=example_axis.along_given_axis,
+)
+register("BatchToSpaceND", "SpaceToBatchND", forward=linear, axis=example_axis.space_to_batch)
+register(
+    "DepthToSpace",
+    "SpaceToDepth",
+    forward=linear,
+    batching=batching.per_image(0),
+    axis=example_axis.per_image,
+)
+register(
+    *("ConjugateTranspose", "DynamicPartition", "MatrixBandPart", "MatrixSetDiagV3"),
+    *("MirrorPadGrad", "ReverseSequence", "Roll", "StridedSliceGrad", "TensorStridedSliceUpdate"),
+    forward=linear,
+)
+
+
+def _with_filler(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+    """TensorFlow's rules leave out the adjoint of the value that fills the gaps, the last input."""
+    adjoints = [*stock(op, cotangent)[:1], *[None] * (len(op.inputs) - 1)]
+    if op.needs[-1]:
+        gaps = op.widened().run(
+            [
+                tf.zeros_like(op.inputs[0], cotangent.dtype),
+                *op.inputs[1:-1],
+                tf.ones([], cotangent.dtype),
+            ]
+        )[0]
+        adjoints[-1] = tf.reduce_sum(where(tf.not_equal(gaps, 0))(cotangent))
+    return adjoints
+
+
+register("PadV2", **_STOCK | {"pullback": _with_filler}, axis=example_axis.pad)
+register("MatrixDiagV3", "MatrixDiagPartV3", **_STOCK | {"pullback": _with_filler})
+
+
+@rule("BroadcastTo", saves=Saves.SHAPES, forward=linear, axis=example_axis.elementwise)
+def _broadcast_to(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+    return [unbroadcast(cotangent, op.inputs[0], op.outputs[0]), None]
+
+
+@rule("Fill", saves=Saves.SHAPES, forward=linear)
+def _fill(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+    return [None, tf.reduce_sum(cotangent)]
+
+
+@rule("Slice", **_MOVES, saves=Saves.SHAPES)
+def _slice(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+    begin, shape = op.inputs[1], as_vector(shape_of(op.inputs[0]))
+    if graphs.under_xla() and tf.get_static_value(begin) is None:  # XLA pads only by constants.
+        written = xla.written_into(tf.zeros(shape, cotangent.dtype), cotangent, begin)
+        return [declared(written, _Unsliced(), [cotangent, begin], op.walker), None, None]
+    after = tf.cast(shape - as_vector(shape_of(op.outputs[0])), begin.dtype) - begin
+    return [tf.pad(cotangent, tf.stack([begin, after], 1)), None, None]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unsliced:
+    def pull_back(self, op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+        piece, begin = op.inputs
+        return [tf.slice(cotangent, begin, tf.cast(as_vector(shape_of(piece)), begin.dtype)), None]
+
+
+def _identity(op: Op, cotangent: Adjoint) -> list[Adjoint]:
+    return [cotangent]
+
+
+_COPY: dict[str, Any] = {"takes": Takes.AS_GIVEN, "saves": Saves.SHAPES, "forward": unchanged}
+_ELEMENTWISE: dict[str, Any] = {"batching": batching.elementwise, "axis": example_axis.elementwise}
+register(
+    "Identity",
+    pullback=_identity,
+    **_COPY,
+    **_ELEMENTWISE,
+    scaled=carrying.unchanged,
+    curve=CurvePart([1], costly=False),
+)
+register("ReadVariableOp", pullback=_identity, **_COPY, only_reads=True)
+register("_EagerConst", pullback=_identity, **_COPY, replay=lambda _, inputs: inputs)
+register(
+    "DeepCopy",
+    "EnsureShape",
+    "GuaranteeConst",
+    "Snapshot",
+    pullback=_identity,
+    **_COPY,
+    axis=example_axis.elementwise,
+)
+register("CheckNumerics", forward=unchanged, only_reads=True)
+
+
+@rule("IdentityN", **_COPY)
+def _identities(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
+    return list(cotangents)
+
+
+def _cast_tangent(op: Op, tangent: tf.Tensor) -> tf.Tensor:
+    return _converted(tangent, op.outputs[0].dtype)
+
+
+def _converted(vector: Adjoint, dtype: tf.DType) -> Adjoint:
+    if vector.dtype.is_complex and not dtype.is_complex:
+        vector = tf.math.real(tf.convert_to_tensor(vector))
+    return cast(vector, wide_dtype(dtype))
+
+
+@rule("Cast", **_COPY | {"forward": _cast_tangent}, **_ELEMENTWISE, scaled=carrying.unchanged)
+def _cast(op: Op, cotangent: Adjoint) -> list[Adjoint]:
+    # Between float32 and a half dtype this does nothing: a master weight gets the wide adjoint.
+    dtype = op.inputs[0].dtype
+    return [_converted(cotangent, dtype) if dtype in DIFFERENTIABLE else None]
+
+
+@rule(
+    *("Reshape", "ExpandDims", "Squeeze"),
+    saves=Saves.SHAPES,
+    scaled=carrying.moved,
+    forward=lambda op, tangent, *_: tf.reshape(tangent, as_vector(shape_of(op.outputs[0]))),
+    batching=batching.reshape,
+    axis=example_axis.reshape,
+)
+def _reshape(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+    adjoint = tf.reshape(cotangent, as_vector(shape_of(op.inputs[0])))
+    return [adjoint, None][: len(op.inputs)]
+
+
+@rule("Transpose", **_MOVES, saves=Saves.SHAPES, axis=example_axis.transpose)
+def _transpose(op: Op, cotangent: tf.Tensor) -> Any:
+    # XLA needs a constant here, and a computed one stops being that when a loop saves it.
+    order = tf.get_static_value(op.inputs[1])
+    if order is None:
+        return stock(op, cotangent)
+    return [tf.transpose(cotangent, as_vector(np.argsort(order % max(len(order), 1)))), None]
+
+
+def _gathered(op: Op, rows: tf.Tensor, *_: None) -> tf.Tensor:
+    return tf.gather(rows, op.inputs[1], batch_dims=op.get_attr("batch_dims") or 0)
+
+
+@rule("ResourceGather", saves=Saves.SHAPES, forward=_gathered, indices=1, only_reads=True)
+def _gather_rows(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+    shape = shape_of(op.inputs[0])
+    if op.get_attr("batch_dims"):
+        whole = tf.zeros(as_vector(shape), cotangent.dtype)
+        return [*op.walker.vjp(lambda: [_gathered(op, whole)], [whole])[1]([cotangent]), None]
+    indices = tf.reshape(op.inputs[1], [-1])
+    values = tf.reshape(cotangent, as_vector(join(shape_of(indices), shape[1:])))
+    return [tf.IndexedSlices(values, indices, as_vector(shape)), None]
+
+
+register(
+    "ResourceGatherNd",
+    forward=lambda op, rows, _: tf.gather_nd(rows, op.inputs[1]),
+    indices=1,
+    only_reads=True,
+)

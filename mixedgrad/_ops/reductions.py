@@ -1,0 +1,132 @@
+"""Sums, extremes, products and their running forms."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from mixedgrad._ops.arithmetic import ROOT
+from mixedgrad._rules import (
+    example_axis,
+    steepness,
+)
+from mixedgrad._rules.elementwise import where
+from mixedgrad._rules.equivalents import equivalent
+from mixedgrad._rules.linear import linear
+from mixedgrad._rules.op import Op
+from mixedgrad._rules.products import guarded
+from mixedgrad._rules.registry import Saves, register, rule
+from mixedgrad._rules.scans import scan
+from mixedgrad._rules.stock import stock
+from mixedgrad._rules.walker import Adjoint
+from mixedgrad._shapes import as_vector, shape_of, size_of
+from mixedgrad._tf.runtime import static_dims
+
+
+def _spread(op: Op, reduced: tf.Tensor) -> tf.Tensor:
+    """A tensor shaped like the result, with the reduced axes back at length 1."""
+    dims, axes = static_dims(op.inputs[0]), tf.get_static_value(op.inputs[1])
+    shape = shape_of(op.inputs[0])
+    if dims is None or axes is None:
+        rank, given = tf.size(shape), tf.reshape(tf.cast(op.inputs[1], tf.int32), [-1, 1])
+        gone = tf.reduce_any(tf.equal(given % tf.maximum(rank, 1), tf.range(rank)), 0)
+        return tf.reshape(reduced, tf.where(gone, 1, as_vector(shape)))
+    gone = {int(axis) % max(len(dims), 1) for axis in axes.flat}
+    kept = [1 if axis in gone else shape[axis] if d is None else d for axis, d in enumerate(dims)]
+    return tf.reshape(reduced, as_vector(kept))
+
+
+@rule("Sum", "Mean", saves=Saves.SHAPES, forward=linear, axis=example_axis.reduction)
+def _sum(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+    dims, axes = static_dims(op.inputs[0]), tf.get_static_value(op.inputs[1])
+    shape, spread = shape_of(op.inputs[0]), _spread(op, cotangent)
+    if op.type == "Mean":
+        if dims is None or axes is None:
+            count = size_of(as_vector(shape)) // tf.maximum(tf.size(spread), 1)
+        else:
+            gone = {int(axis) % len(dims) for axis in axes.flat if dims}
+            count = math.prod(shape[axis] if dims[axis] is None else dims[axis] for axis in gone)
+        spread /= tf.cast(count, cotangent.dtype)
+    return [tf.broadcast_to(spread, as_vector(shape)), None]
+
+
+def _summed(op: Op, terms: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(terms, op.inputs[1], bool(op.get_attr("keep_dims")))
+
+
+def _among_extremes(op: Op, vector: tf.Tensor) -> tf.Tensor:
+    """Ties share equally. With a NaN nothing equals the result, and the share is NaN."""
+    x = op.inputs[0]
+    chosen = tf.equal(x, _spread(op, op.outputs[0]))
+    count = tf.reduce_sum(tf.cast(chosen, x.dtype), op.inputs[1], keepdims=True)
+    share = guarded(vector, tf.where(count > 0, 1 / count, np.array(np.nan, x.dtype.name)))
+    return where(chosen | tf.equal(count, 0))(share)
+
+
+@rule(
+    *("Max", "Min"),
+    forward=lambda op, tangent, _: _summed(op, _among_extremes(op.widened(), tangent)),
+    axis=example_axis.reduction,
+)
+def _extreme(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+    return [_among_extremes(op.widened([cotangent]), _spread(op, cotangent)), None]
+
+
+def _norm(op: Op, x: tf.Tensor, axes: tf.Tensor) -> tf.Tensor:
+    return tf.sqrt(_summed(op, x * tf.math.conj(x)))
+
+
+register(
+    "EuclideanNorm",
+    **equivalent(_norm),
+    saves=Saves.INPUTS,
+    axis=example_axis.reduction,
+    steep=steepness.always,
+    remedy=ROOT,
+)
+register("L2Loss", forward=lambda op, tangent: tf.reduce_sum(tangent * op.widened().inputs[0]))
+
+
+def _product_tangent(op: Op, tangent: tf.Tensor, _: None) -> tf.Tensor:
+    wide = op.widened()
+    others = stock(wide, tf.ones_like(wide.outputs[0]))[0]
+    return _summed(op, guarded(tangent, tf.math.conj(others)))
+
+
+# TensorFlow's rule multiplies running products, so it is as right at zeros as theirs is.
+register("Prod", forward=_product_tangent, axis=example_axis.reduction)
+register(
+    "Cumsum", pullback=stock, saves=Saves.SHAPES, forward=linear, axis=example_axis.along_given_axis
+)
+
+
+def _running(combine: Callable[..., tf.Tensor], start: float) -> Callable[..., tf.Tensor]:
+    def composition(op: Op, x: tf.Tensor, axis: tf.Tensor) -> tf.Tensor:
+        known = tf.get_static_value(axis)
+        axis = axis if known is None else int(known)
+        flip = (lambda t: tf.reverse(t, [axis])) if op.get_attr("reverse") else tf.identity
+        return flip(scan(combine, flip(x), axis, start, exclusive=bool(op.get_attr("exclusive"))))
+
+    return composition
+
+
+def _log_add_exp(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    top = tf.stop_gradient(tf.maximum(a, b))
+    top = tf.where(tf.math.is_finite(top), top, tf.zeros_like(top))
+    return top + tf.math.log(tf.exp(a - top) + tf.exp(b - top))
+
+
+# TensorFlow's rules divide by the input, and take the logarithm of the cotangent.
+_RUNNING: dict[str, Any] = {"saves": Saves.INPUTS, "axis": example_axis.along_given_axis}
+register("Cumprod", **equivalent(_running(tf.multiply, 1)), **_RUNNING)
+register("CumulativeLogsumexp", **equivalent(_running(_log_add_exp, -math.inf)), **_RUNNING)
+
+
+def _top_tangents(op: Op, tangent: tf.Tensor, _: None) -> list[tf.Tensor | None]:
+    indices = tf.cast(op.outputs[1], tf.int32)
+    return [tf.gather(tangent, indices, axis=-1, batch_dims=-1), None]
+
+
+register("TopKV2", forward=_top_tangents, axis=example_axis.along_last_axis)

@@ -1,0 +1,155 @@
+"""Rules that follow the axis of examples through an op, from one input to the outputs.
+
+Each returns where the examples lie afterwards, or `None` if they may interact.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from mixedgrad._rules.node import Node
+from mixedgrad._tf.runtime import static_dims
+
+
+class Place(NamedTuple):
+    """Examples lie along `axis`, each in `run` consecutive positions, `cycles` times over."""
+
+    axis: int
+    run: int = 1
+    cycles: int = 1
+
+
+def _rank(value: object) -> int:
+    return len(static_dims(value) or ())
+
+
+def _constant(node: Node, index: int) -> list[int] | None:
+    value = node.inputs[index]
+    known = tf.get_static_value(value) if isinstance(value, tf.Tensor) else None
+    return None if known is None else [int(each) for each in known.flat]
+
+
+def _axes(node: Node, index: int, operand: int = 0) -> list[int] | None:
+    axes = _constant(node, index)
+    return None if axes is None else [axis % _rank(node.inputs[operand]) for axis in axes]
+
+
+def elementwise(node: Node, index: int, place: Place) -> Place | None:
+    return place._replace(axis=place.axis + _rank(node.outputs[0]) - _rank(node.inputs[index]))
+
+
+def along_last_axis(node: Node, index: int, place: Place) -> Place | None:
+    return place if index == 0 and place.axis < _rank(node.inputs[0]) - 1 else None
+
+
+def per_image_of(*images: int) -> Callable[[Node, int, Place], Place | None]:
+    """For an op on batches of images, which are these inputs."""
+    return lambda node, index, place: place if index in images and place.axis == 0 else None
+
+
+per_image = per_image_of(0)
+
+
+def matrix_product(node: Node, index: int, place: Place) -> Place | None:
+    from_end = place.axis - _rank(node.inputs[index])
+    if from_end >= -2:
+        names = ("transpose_a", "transpose_b") if node.type == "MatMul" else ("adj_x", "adj_y")
+        free = -1 if bool(node.attr(names[index])) != bool(index) else -2
+        if from_end != free:
+            return None
+        from_end = index - 2
+    return place._replace(axis=_rank(node.outputs[0]) + from_end)
+
+
+def einsum(node: Node, index: int, place: Place) -> Place | None:
+    operands, _, result = node.attr("equation").decode().partition("->")
+
+    def labels(term: str, value: object) -> list[str]:
+        head, dots, tail = term.partition("...")
+        hidden = _rank(value) - len(head + tail) if dots else 0
+        return [*head, *map(str, range(-hidden, 0)), *tail]
+
+    own = labels(operands.split(",")[index], node.inputs[index])
+    kept, label = labels(result, node.outputs[0]), own[place.axis]
+    return (
+        place._replace(axis=kept.index(label)) if label in kept and own.count(label) == 1 else None
+    )
+
+
+def reshape(node: Node, index: int, place: Place) -> Place | None:
+    before, after = static_dims(node.inputs[0]) or (), static_dims(node.outputs[0]) or ()
+
+    def size(dims: Sequence[int | None]) -> int:
+        return math.prod(dim or 0 for dim in dims)  # 0 if unknown.
+
+    outer, inner = size(before[: place.axis]), place.run * size(before[place.axis + 1 :])
+    for axis in range(len(after)):
+        rest = size(after[axis + 1 :])
+        if outer and inner and rest and size(after[:axis]) == outer and inner % rest == 0:
+            return Place(axis, inner // rest, place.cycles)
+    return None
+
+
+def reduction(node: Node, index: int, place: Place) -> Place | None:
+    axes = _axes(node, 1)
+    if axes is None or place.axis in axes:
+        return None
+    removed = 0 if node.attr("keep_dims") else sum(axis < place.axis for axis in set(axes))
+    return place._replace(axis=place.axis - removed)
+
+
+def transpose(node: Node, index: int, place: Place) -> Place | None:
+    order = _axes(node, 1)
+    return None if order is None else place._replace(axis=order.index(place.axis))
+
+
+def along_given_axis(node: Node, index: int, place: Place) -> Place | None:
+    axes = _axes(node, 0 if node.type == "Split" else len(node.inputs) - 1, index)
+    return None if axes is None or place.axis in axes else place
+
+
+def gather(node: Node, index: int, place: Place) -> Place | None:
+    axes = _axes(node, 2)
+    return place if axes is not None and place.axis < axes[0] else None
+
+
+def pack(node: Node, index: int, place: Place) -> Place | None:
+    axis = (node.attr("axis") or 0) % _rank(node.outputs[0])
+    return place._replace(axis=place.axis + (axis <= place.axis))
+
+
+def unpack(node: Node, index: int, place: Place) -> Place | None:
+    axis = (node.attr("axis") or 0) % _rank(node.inputs[0])
+    return None if axis == place.axis else place._replace(axis=place.axis - (axis < place.axis))
+
+
+def pad(node: Node, index: int, place: Place) -> Place | None:
+    widths = _constant(node, 1)
+    unpadded = widths is not None and not any(widths[2 * place.axis : 2 * place.axis + 2])
+    return place if index == 0 and unpadded else None
+
+
+def strided_slice(node: Node, index: int, place: Place) -> Place | None:
+    def first(mask: str) -> bool:
+        return bool((node.attr(f"{mask}_mask") or 0) & 1)
+
+    strides = _constant(node, 3)
+    if place.axis or not strides:
+        return None
+    if first("ellipsis"):
+        added = (node.attr("new_axis_mask") or 0).bit_count()
+        return place if len(strides) - 1 - added < _rank(node.inputs[0]) else None
+    whole = first("begin") and first("end") and strides[0] == 1
+    return place if whole and not (first("new_axis") or first("shrink_axis")) else None
+
+
+def space_to_batch(node: Node, index: int, place: Place) -> Place | None:
+    """A dilated convolution stacks one copy of the batch for each offset, and then undoes that."""
+    blocks = math.prod(_constant(node, 1) or [0])
+    if place.axis or not blocks:
+        return None
+    if node.type == "SpaceToBatchND":
+        return place._replace(cycles=place.cycles * blocks)
+    return None if place.cycles % blocks else place._replace(cycles=place.cycles // blocks)
