@@ -17,6 +17,17 @@ def is_stateful(op_type: str) -> bool:
 
 
 @functools.cache
+def default(op_type: str, name: str) -> Any:
+    """An attribute's default, as a graph op would give it."""
+    attr = next(attr for attr in definition(op_type).attr if attr.name == name)
+    kinds = {"bool": "b", "float": "f", "int": "i", "shape": "shape", "string": "s", "type": "type"}
+    if attr.type.startswith("list("):
+        return list(getattr(attr.default_value.list, kinds[attr.type[5:-1]]))
+    value = getattr(attr.default_value, kinds[attr.type])
+    return tf.as_dtype(value) if attr.type == "type" else value
+
+
+@functools.cache
 def _keywords(op_type: str) -> tuple[list[str], dict[str, str]]:
     """The `tf.raw_ops` keyword of each input, and of each attribute that inputs don't imply."""
     op_def = definition(op_type)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from mixedgrad._tf import op_defs
 from mixedgrad._tf.patches import Patch
 from mixedgrad._tf.private import private, require_attribute
 
@@ -110,8 +111,8 @@ def remove_op_callback(callback: Callable[..., None]) -> None:
 
 def eager_attr(op_type: str, attrs: Sequence[Any], name: str) -> Any:
     """Reads an attribute from an eager op's flat list of names and values, as a graph op would."""
-    if next((v for k, v in zip(attrs[::2], attrs[1::2], strict=True) if k == name), None) is None:
-        return None  # The caller left it at its default.
+    if dict(zip(attrs[::2], attrs[1::2], strict=True)).get(name) is None:
+        return op_defs.default(op_type, name)
     return _backprop._MockOp(attrs, None, None, op_type, None).get_attr(name)
 
 

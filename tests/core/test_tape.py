@@ -323,10 +323,12 @@ class TestBadInput:
             tape.gradient(y, x, given)
 
     def test_an_op_with_no_gradient_is_named(self, run_without_xla):
-        with pytest.raises(LookupError, match=r"AdjustHue.*custom_gradient"):
+        with pytest.raises(LookupError, match=r"Mfcc.*custom_gradient"):
             run_without_xla(
-                lambda x: gradient(lambda x: tf.raw_ops.AdjustHue(images=x, delta=0.1), x),
-                normal(1, 1, 3),
+                lambda x: gradient(
+                    lambda x: tf.raw_ops.Mfcc(spectrogram=x * x, sample_rate=16000), x
+                ),
+                normal(1, 1, 257),
             )
 
     def test_another_keras_backend(self, monkeypatch):
