@@ -19,4 +19,6 @@ from mixedgrad._ops import (  # noqa: F401 (importing a family registers it)
     reductions,
     resizing,
     sampling,
+    segments,
+    signal,
 )
