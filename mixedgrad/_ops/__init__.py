@@ -9,8 +9,10 @@ from mixedgrad._ops import (  # noqa: F401 (importing a family registers it)
     control_flow,
     custom,
     cuts,
+    filters,
     functions,
     fused,
+    linalg,
     lists,
     losses,
     movement,
@@ -21,4 +23,5 @@ from mixedgrad._ops import (  # noqa: F401 (importing a family registers it)
     sampling,
     segments,
     signal,
+    sparse,
 )

@@ -22,8 +22,9 @@ from mixedgrad._rules.linear import multilinear
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import Saves, Takes, register, rule
 from mixedgrad._rules.scaled import Scaled
-from mixedgrad._rules.stock import stock
+from mixedgrad._rules.stock import no_rule_error, stock
 from mixedgrad._rules.walker import Adjoint
+from mixedgrad._tf import op_defs
 
 
 def _in_float32(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
@@ -80,3 +81,22 @@ def _fused_recurrence(op: Op, *cotangents: Adjoint) -> Any:
         for cotangent, output in zip(cotangents, op.outputs, strict=True)
     ]
     return stock(op, *rounded)
+
+
+@rule("BlockLSTM", "BlockLSTMV2", takes=Takes.AS_GIVEN)
+def _block_lstm(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
+    """TensorFlow's rule gives version 2 the kernel of version 1, which orders gates otherwise."""
+    wide = op.widened(cotangents)
+    if any(cotangents[gate] is not None for gate in (0, 2, 3, 4, 5)):
+        raise no_rule_error(op)
+    by_cell, by_output = (
+        tf.zeros_like(wide.outputs[i])
+        if cotangents[i] is None
+        else tf.convert_to_tensor(cotangents[i])
+        for i in (1, 6)
+    )
+    kernel = op.type.replace("LSTM", "LSTMGrad")
+    return [
+        None,
+        *op_defs.run(kernel, [*wide.inputs, *wide.outputs, by_cell, by_output], op.get_attr),
+    ]

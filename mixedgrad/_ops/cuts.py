@@ -40,4 +40,4 @@ register(
     "Go on with the tensor itself, not with the variable.",
     assigns=True,
 )
-register("Assert", only_reads=True)
+register("Assert", cut="it has no result.", only_reads=True)

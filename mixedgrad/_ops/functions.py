@@ -8,7 +8,7 @@ import tensorflow as tf
 from mixedgrad._rules import (
     steepness,
 )
-from mixedgrad._rules.elementwise import borrowed, elementwise
+from mixedgrad._rules.elementwise import Point, borrowed, elementwise
 from mixedgrad._rules.registry import Saves
 
 _LOGARITHM = "Keep the argument above 0 with an epsilon, or work with logits (from_logits=True)."
@@ -43,12 +43,22 @@ elementwise(
     "Acos Asin Atanh", borrowed(), **_BORROWED, remedy="Clip the argument to just inside (-1, 1)."
 )
 elementwise(
-    """Acosh Cosh Sinh Dawsn Digamma Erfinv Expint FresnelCos FresnelSin Lgamma Ndtri Spence
+    """Acosh Cosh Sinh Dawsn Digamma Erfinv Expint FresnelCos FresnelSin Lgamma Ndtri
     BesselI0 BesselI0e BesselI1 BesselI1e BesselJ0 BesselJ1 BesselK0 BesselK0e BesselK1 BesselK1e
     BesselY0 BesselY1""",
     borrowed(),
     **_BORROWED,
 )
+
+
+def _spence(p: Point) -> tf.Tensor:
+    """log(x) / (1 - x), as a series near 1: a constant there would have no slope."""
+    u = p.x - 1
+    series = -1 + u * (1 / 2 - u * (1 / 3 - u * (1 / 4 - u / 5)))
+    return tf.where(tf.abs(u) < 1e-3, series, tf.math.log(p.x) / -u)
+
+
+elementwise("Spence", _spence, steep=steepness.always)
 elementwise("Igamma Igammac", borrowed(0), borrowed(1), **_BORROWED)
 elementwise("Polygamma Zeta", None, borrowed(1), **_BORROWED)
 # Its kernel broadcasts only scalars, so rows can't share an operand.

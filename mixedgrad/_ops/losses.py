@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from mixedgrad._rules import example_axis
 from mixedgrad._rules.broadcasting import unbroadcast
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import guarded
@@ -53,6 +54,11 @@ def _pullback(op: Op, by_loss: tf.Tensor, by_slope: tf.Tensor | None) -> list[Ad
     ]
 
 
-_BOTH: dict[str, Any] = {"pullback": _pullback, "takes": Takes.OPTIONAL, "forward": _tangents}
+_BOTH: dict[str, Any] = {
+    "pullback": _pullback,
+    "takes": Takes.OPTIONAL,
+    "forward": _tangents,
+    "axis": example_axis.per_image_of(0, 1),
+}
 register("SoftmaxCrossEntropyWithLogits", **_BOTH)
 register("SparseSoftmaxCrossEntropyWithLogits", **_BOTH, indices=1)

@@ -1,6 +1,7 @@
 """Ops that move, select or convert values without computing on them."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,12 @@ from mixedgrad._rules.broadcasting import unbroadcast
 from mixedgrad._rules.declared import declared
 from mixedgrad._rules.elementwise import CurvePart, where
 from mixedgrad._rules.linear import linear, unchanged
+from mixedgrad._rules.node import Node
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import Saves, Takes, register, rule
 from mixedgrad._rules.stock import stock
 from mixedgrad._rules.walker import Adjoint
+from mixedgrad._rules.zeros import dense_or_zeros
 from mixedgrad._shapes import as_vector, join, shape_of
 from mixedgrad._tf import graphs, xla
 
@@ -130,8 +133,9 @@ register(
     pullback=_identity,
     **_COPY,
     axis=example_axis.elementwise,
+    only_reads=True,
 )
-register("CheckNumerics", forward=unchanged, only_reads=True)
+register("CheckNumerics", "CheckNumericsV2", forward=unchanged, only_reads=True)
 
 
 @rule("IdentityN", **_COPY)
@@ -179,7 +183,7 @@ def _transpose(op: Op, cotangent: tf.Tensor) -> Any:
 
 
 def _gathered(op: Op, rows: tf.Tensor, *_: None) -> tf.Tensor:
-    return tf.gather(rows, op.inputs[1], batch_dims=op.get_attr("batch_dims") or 0)
+    return tf.gather(rows, op.inputs[1], batch_dims=op.get_attr("batch_dims"))
 
 
 @rule("ResourceGather", saves=Saves.SHAPES, forward=_gathered, indices=1, only_reads=True)
@@ -199,3 +203,27 @@ register(
     indices=1,
     only_reads=True,
 )
+
+
+def _written(_: Node | None, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    return [xla.written_into(*inputs)]
+
+
+def _written_tangent(op: Op, *tangents: tf.Tensor | None) -> list[tf.Tensor]:
+    pairs = zip(tangents[:2], op.inputs, strict=False)
+    given = [dense_or_zeros(tangent, x, op.walker.options) for tangent, x in pairs]
+    return _written(None, [*given, op.inputs[2]])
+
+
+@rule(
+    "XlaDynamicUpdateSlice",
+    saves=Saves.SHAPES,
+    forward=_written_tangent,
+    replay=_written,
+    indices=2,
+)
+def _slice_update(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+    whole, piece = (as_vector(shape_of(value)) for value in op.inputs[:2])
+    begin = tf.clip_by_value(tf.cast(op.inputs[2], tf.int32), 0, whole - piece)  # As XLA does.
+    by_whole = xla.written_into(cotangent, tf.zeros(piece, cotangent.dtype), begin)
+    return [by_whole, tf.slice(cotangent, begin, piece), None]

@@ -116,12 +116,12 @@ def gather(node: Node, index: int, place: Place) -> Place | None:
 
 
 def pack(node: Node, index: int, place: Place) -> Place | None:
-    axis = (node.attr("axis") or 0) % _rank(node.outputs[0])
+    axis = node.attr("axis") % _rank(node.outputs[0])
     return place._replace(axis=place.axis + (axis <= place.axis))
 
 
 def unpack(node: Node, index: int, place: Place) -> Place | None:
-    axis = (node.attr("axis") or 0) % _rank(node.inputs[0])
+    axis = node.attr("axis") % _rank(node.inputs[0])
     return None if axis == place.axis else place._replace(axis=place.axis - (axis < place.axis))
 
 
@@ -133,13 +133,13 @@ def pad(node: Node, index: int, place: Place) -> Place | None:
 
 def strided_slice(node: Node, index: int, place: Place) -> Place | None:
     def first(mask: str) -> bool:
-        return bool((node.attr(f"{mask}_mask") or 0) & 1)
+        return bool(node.attr(f"{mask}_mask") & 1)
 
     strides = _constant(node, 3)
     if place.axis or not strides:
         return None
     if first("ellipsis"):
-        added = (node.attr("new_axis_mask") or 0).bit_count()
+        added = node.attr("new_axis_mask").bit_count()
         return place if len(strides) - 1 - added < _rank(node.inputs[0]) else None
     whole = first("begin") and first("end") and strides[0] == 1
     return place if whole and not (first("new_axis") or first("shrink_axis")) else None

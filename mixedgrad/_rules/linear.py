@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE, wide_dtype
+from mixedgrad._rules.node import Step
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import Rule
 from mixedgrad._shapes import as_vector, shape_of
@@ -52,3 +53,8 @@ def multilinear(op: Op, *tangents: tf.Tensor | None) -> tf.Tensor:
 
 def unchanged(op: Op, *tangents: tf.Tensor | None) -> list[tf.Tensor | None]:
     return list(tangents)
+
+
+def transposed(op: Op, *tangents: tf.Tensor | None) -> list[tf.Tensor | None]:
+    """For any op whose pullback is linear and can be differentiated."""
+    return op.walker.transposed(Step(op.node, op.needs), tangents)
