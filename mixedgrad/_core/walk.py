@@ -20,6 +20,7 @@ from mixedgrad._dtypes import DIFFERENTIABLE
 from mixedgrad._rules import fusion, lists
 from mixedgrad._rules.node import Step
 from mixedgrad._rules.op import Op
+from mixedgrad._rules.products import is_seen_finite
 from mixedgrad._rules.registry import Entry, Takes, entry_for
 from mixedgrad._rules.scaled import Scaled, unscaled
 from mixedgrad._rules.walker import Adjoint, Options, Pullback
@@ -69,7 +70,7 @@ class Walk:
                     adjoints.add(key, result)
                 elif need and declined is not None:
                     declined.add((step.node.output_keys[0], key))
-            if not walk.options.past_steep_op and forward.is_steep(step):
+            if not walk.options.past_steep_op and _may_have_made_an_inf(step, results):
                 walk = walk.with_options(past_steep_op=True)
         for key in found:
             if found[key] is None:
@@ -181,6 +182,11 @@ class Walk:
 
     def is_recorded(self) -> bool:
         return recorder.anyone_is_recording()
+
+
+def _may_have_made_an_inf(step: Step, adjoints: Sequence[Adjoint]) -> bool:
+    made = (adjoint for adjoint in adjoints if adjoint is not None)
+    return forward.is_steep(step) and not all(map(is_seen_finite, made))
 
 
 def _restore_static_shapes(results: Sequence[Adjoint], inputs: Sequence[Any]) -> None:

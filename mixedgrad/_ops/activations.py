@@ -16,8 +16,9 @@ from mixedgrad._rules import (
     carrying,
     example_axis,
 )
-from mixedgrad._rules.elementwise import Point, elementwise, where
+from mixedgrad._rules.elementwise import Point, borrowed, elementwise, where
 from mixedgrad._rules.op import Op
+from mixedgrad._rules.products import guarded, guarded_both_ways, is_seen_finite
 from mixedgrad._rules.registry import Saves, register
 
 _FROM_OUTPUT: dict[str, Any] = {"saves": Saves.OUTPUTS, "saves_in_half": Saves.INPUTS}
@@ -33,8 +34,14 @@ def tanh_slope(x: tf.Tensor) -> tf.Tensor:
     return 4 * sigmoid_slope(2 * x)
 
 
-def _tanh(p: Point) -> tf.Tensor:
-    return tanh_slope(p.x) if p.half else 1 - tf.square(p.result)
+def _tanh_from_result(y: tf.Tensor) -> Any:
+    if is_seen_finite(y):  # Then the slope is finite, and the fused kernel needs no guard.
+        return lambda vector: tf.raw_ops.TanhGrad(y=y, dy=vector)
+    return 1 - tf.square(y)
+
+
+def _tanh(p: Point) -> Any:
+    return tanh_slope(p.x) if p.half else _tanh_from_result(p.result)
 
 
 def _sigmoid(p: Point) -> tf.Tensor:
@@ -82,10 +89,16 @@ def _leaky(p: Point) -> Callable[[tf.Tensor], tf.Tensor]:
     return lambda vector: tf.raw_ops.LeakyReluGrad(gradients=vector, features=p.x, alpha=alpha)
 
 
-def _exponential_unit(
-    function: Callable[..., Any], kernel: Callable[..., Any]
-) -> Callable[..., Any]:
-    return lambda p: lambda v: kernel(gradients=v, outputs=function(p.x) if p.half else p.result)
+def _elu(p: Point) -> tf.Tensor:
+    below = tf.exp(p.x) if p.half else p.result + 1
+    return tf.where((p.x if p.half else p.result) >= 0, tf.ones([], below.dtype), below)
+
+
+def _selu(p: Point) -> tf.Tensor:
+    scale, alpha = 1.0507009873554805, 1.6732632423543772
+    if p.half:
+        return tf.where(p.x >= 0, scale, scale * alpha * tf.exp(p.x))
+    return tf.where(p.result >= 0, tf.constant(scale, p.result.dtype), p.result + scale * alpha)
 
 
 _raw = tf.raw_ops
@@ -94,8 +107,8 @@ elementwise(
 )
 elementwise("Relu6", _rectifier(_raw.Relu6Grad, 6), saves=Saves.OUTPUTS, scaled=carrying.selected)
 elementwise("LeakyRelu", _leaky)
-elementwise("Elu", _exponential_unit(tf.nn.elu, _raw.EluGrad), **_FROM_OUTPUT)
-elementwise("Selu", _exponential_unit(tf.nn.selu, _raw.SeluGrad), **_FROM_OUTPUT)
+elementwise("Elu", _elu, **_FROM_OUTPUT)
+elementwise("Selu", _selu, **_FROM_OUTPUT)
 
 
 def _kernel_itself(p: Point) -> Callable[[tf.Tensor], tf.Tensor]:
@@ -105,12 +118,21 @@ def _kernel_itself(p: Point) -> Callable[[tf.Tensor], tf.Tensor]:
 # The backward kernels of the above, which take the cotangent first.
 _KERNEL: dict[str, Any] = {"batching": batching.activation_gradient}
 elementwise("LeakyReluGrad Relu6Grad ReluGrad", _kernel_itself, 0, **_KERNEL)
-elementwise("EluGrad SeluGrad", _kernel_itself, lambda p: where(p.y < 0)(p.x), **_KERNEL)
-# A stock tape inside ours emits these too. TensorFlow's rules for them are right.
-register(
-    *("ReciprocalGrad", "RsqrtGrad", "SigmoidGrad", "SoftplusGrad", "SoftsignGrad", "SqrtGrad"),
-    "TanhGrad",
-    axis=example_axis.elementwise,
+
+
+def _tanh_curvature(p: Point) -> Callable[[tf.Tensor], tf.Tensor]:
+    return lambda vector: guarded_both_ways(vector, guarded(p.y, -2 * p.x))
+
+
+elementwise(
+    "TanhGrad", _tanh_curvature, lambda p: _tanh_from_result(p.x), real_only=True, **_KERNEL
+)
+# A stock tape inside ours emits these.
+elementwise(
+    "EluGrad ReciprocalGrad RsqrtGrad SeluGrad SigmoidGrad SoftplusGrad SoftsignGrad SqrtGrad",
+    *(borrowed(0), borrowed(1)),
+    saves=Saves.EVERYTHING,
+    real_only=True,
     **_KERNEL,
 )
 

@@ -18,7 +18,7 @@ from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.linear import linear
 from mixedgrad._rules.node import Step
 from mixedgrad._rules.op import Op
-from mixedgrad._rules.products import guarded, guarded_both_ways
+from mixedgrad._rules.products import BOTH_WAYS, guarded_both_ways
 from mixedgrad._rules.registry import Saves, Takes, register, rule
 from mixedgrad._rules.walker import Adjoint
 
@@ -51,8 +51,9 @@ elementwise(
     lambda p: unless((p.x < p.y) | (p.x > p.inputs[2])),
     lambda p: where(p.x < p.y),
     lambda p: where((p.x >= p.y) & (p.x > p.inputs[2])),
+    batching=None,  # Its kernel broadcasts only scalars.
 )
-register("Select", forward=linear)
+register("Select", forward=linear, axis=example_axis.elementwise)
 
 
 def _distance(sign: int) -> Callable[[Point], tf.Tensor]:
@@ -92,12 +93,19 @@ def _by_guarded_factor(p: Point) -> Any:
     return p.y if p.y.dtype.is_complex else lambda vector: guarded_both_ways(vector, p.y)
 
 
+def _by_guard(p: Point) -> Any:
+    """A zero `x` is mostly a slope, and guarding that too would cost a graph two more ops."""
+    if p.x.dtype.is_complex or (p.op.node.op is not None and BOTH_WAYS not in p.op.node.op.name):
+        return p.x
+    return lambda vector: guarded_both_ways(vector, p.x)
+
+
 # Pullbacks emit this op, so these slopes decide what a zero does at every higher order.
-elementwise("MulNoNan", _by_guarded_factor, lambda p: p.x)
+elementwise("MulNoNan", _by_guarded_factor, _by_guard)
 
 
 def _where_defined(p: Point, slope: tf.Tensor) -> tf.Tensor:
-    """The slope by `x` of an op that is 0 wherever `x` is, also where `y` is out of range."""
+    """For an op that is 0 wherever `x` is, even if `y` is out of range there."""
     return tf.where(tf.equal(p.x, 0) & tf.not_equal(slope * 0, 0), tf.zeros_like(slope), slope)
 
 
@@ -109,9 +117,17 @@ for _name, _of_y, _slope_of_y in (
     elementwise(
         _name,
         functools.partial(lambda f, p: _where_defined(p, f(p.y)), _of_y),
-        functools.partial(lambda f, p: guarded(p.x, f(p.y)), _slope_of_y),
+        functools.partial(lambda f, p: p.x * _where_defined(p, f(p.y)), _slope_of_y),
         steep=steepness.always,
     )
+
+
+def _by_base(p: Point) -> tf.Tensor:
+    """x ** 0 is flat at 0 too, where the formula would give 0 * inf."""
+    base, known = p.x, steepness.known_value(p.y)
+    if known is None or not known.all():
+        base = tf.where(tf.equal(p.y, 0) & tf.equal(p.x, 0), tf.ones([], base.dtype), base)
+    return p.y * tf.pow(base, p.y - 1)
 
 
 def _by_exponent(p: Point) -> tf.Tensor:
@@ -127,7 +143,7 @@ def _power_is_steep(step: Step) -> bool:
 
 elementwise(
     "Pow",
-    *(lambda p: guarded(p.y, tf.pow(p.x, p.y - 1)), _by_exponent),
+    *(_by_base, _by_exponent),
     saves=Saves.EVERYTHING,
     curve_inputs=1,
     steep=_power_is_steep,
@@ -191,7 +207,7 @@ def _add_many(op: Op, cotangent: Adjoint) -> list[Adjoint]:
 def _bias_add(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     if not op.needs[1]:
         return [cotangent, None]
-    layout = op.get_attr("data_format") or "NHWC"
+    layout = op.get_attr("data_format")
     return [cotangent, tf.raw_ops.BiasAddGrad(out_backprop=cotangent, data_format=layout)]
 
 

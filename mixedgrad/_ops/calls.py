@@ -13,7 +13,8 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import cast, rounded, wide_dtype, widen
 from mixedgrad._rules import batching, bodies, lists
-from mixedgrad._rules.node import Node, Step
+from mixedgrad._rules.linear import transposed
+from mixedgrad._rules.node import Node
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import Saves, Takes, rule
 from mixedgrad._rules.walker import Adjoint, NoForwardModeError, Walker
@@ -70,12 +71,8 @@ def _body(node: Node) -> tf.Graph:
     return graphs.function_graph(name, [value.shape for value in node.inputs])
 
 
-def _transposed(op: Op, *tangents: tf.Tensor | None) -> list[tf.Tensor | None]:
-    return op.walker.transposed(Step(op.node, op.needs), tangents)
-
-
 # A call has a forward rule, an axis and effects if the ops in its body do.
-_CALL: dict[str, Any] = {"takes": Takes.AS_GIVEN, "forward": _transposed, "body": _body}
+_CALL: dict[str, Any] = {"takes": Takes.AS_GIVEN, "forward": transposed, "body": _body}
 
 
 @rule(*graphs.CALLS, **_CALL, batching=batching.call, only_reads=True)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from mixedgrad._dtypes import widen
 from mixedgrad._rules import (
     batching,
     carrying,
@@ -31,15 +32,26 @@ def _window(op: Op) -> tuple[list[int], list[int]]:
 
 
 def _at_maxima(op: Op, x: tf.Tensor, vector: tf.Tensor) -> tf.Tensor:
-    """Each window's element of `vector` at which `x` has its first maximum.
-
-    TensorFlow's kernel for this gives zeros where it can reuse its input's memory.
-    """
+    """Each window's element of `vector` at which `x` has its first maximum."""
     padding, (sizes, strides) = op.get_attr("padding"), _window(op)
+    pooled = op.outputs[0] if "Grad" not in op.type else op.inputs[1]
     x = tf.stop_gradient(x)
+    # TensorFlow's kernel for this gives zeros if its result fits in its input's memory, and under
+    # XLA it compares only the first 8 bits of each value.
+    size, pooled_size = (each.shape[1:].num_elements() for each in (x, pooled))
+    shrinks = None not in (size, pooled_size) and pooled_size < size
+    if len(sizes) == 4 and shrinks and padding != b"EXPLICIT" and not graphs.under_xla():
+        return tf.raw_ops.MaxPoolGradGrad(
+            orig_input=x,
+            orig_output=tf.stop_gradient(widen(pooled)),
+            grad=vector,
+            ksize=sizes,
+            strides=strides,
+            padding=padding,
+            data_format=op.get_attr("data_format"),
+        )
     if x.shape.rank is None:
         x, vector = (tf.ensure_shape(each, [None] * len(sizes)) for each in (x, vector))
-    pooled = op.outputs[0] if "Grad" not in op.type else op.inputs[1]
     for axis in reversed(range(len(sizes))):  # The last axis first, as kernels break ties.
         size, stride, length = sizes[axis], strides[axis], dims_of(x)[axis]
         if size == stride == 1:
@@ -123,6 +135,14 @@ def _max_pool_again(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
         None,
         None,
     ][: len(op.inputs)]
+
+
+register(
+    "MaxPoolGradGrad",
+    forward=linear_in(2),
+    batching=batching.per_image(0, 1, 2),
+    axis=example_axis.per_image_of(0, 1, 2),
+)
 
 
 def _at_argmax(op: Op, x: tf.Tensor) -> list[tf.Tensor | None]:

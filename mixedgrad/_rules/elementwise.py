@@ -15,9 +15,10 @@ import tensorflow as tf
 from mixedgrad._dtypes import HALF, cast, wide_dtype
 from mixedgrad._rules import batching, example_axis
 from mixedgrad._rules.broadcasting import broadcast_axes, joint_dims, unbroadcast
+from mixedgrad._rules.linear import transposed
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import guarded
-from mixedgrad._rules.registry import Saves, register
+from mixedgrad._rules.registry import Rule, Saves, register
 from mixedgrad._rules.steepness import known_value
 from mixedgrad._rules.stock import no_rule_error, stock
 from mixedgrad._rules.walker import Adjoint
@@ -156,20 +157,29 @@ class CurvePart:
     costly: bool
 
 
+_COMPLEX: dict[str, Rule] = {"pullback": stock, "forward": transposed}
+
+
+def _if_real(own: Rule, otherwise: Rule) -> Rule:
+    return lambda op, *vectors: (otherwise if op.outputs[0].dtype.is_complex else own)(op, *vectors)
+
+
 def elementwise(
     op_types: str,
     *slopes: Slope,
     curve_inputs: int = 0,
     costly: bool = False,
     real_valued: bool = False,
+    real_only: bool = False,
     **fields: Any,
 ) -> None:
     """Registers ops (their types separated by spaces) that have a slope for each input.
 
     An op may be part of a curve if no more than its first `curve_inputs` inputs vary. If it is
-    `real_valued` on complex inputs, it changes by the real part of what its slopes give.
+    `real_valued` on complex inputs, it changes by the real part of what its slopes give. If
+    they hold for `real_only`, complex tensors get TensorFlow's rule.
     """
-    defaults = {
+    defaults: dict[str, Any] = {
         "pullback": functools.partial(_pullback, slopes, real_valued=real_valued),
         "forward": functools.partial(_forward, slopes, real_valued=real_valued),
         "saves": Saves.INPUTS if any(map(callable, slopes)) else Saves.SHAPES,
@@ -177,4 +187,6 @@ def elementwise(
         "axis": example_axis.elementwise,
         "curve": CurvePart(slopes[:curve_inputs], costly) if curve_inputs else None,
     }
+    if real_only:
+        defaults |= {name: _if_real(defaults[name], other) for name, other in _COMPLEX.items()}
     register(*op_types.split(), **defaults | fields)

@@ -39,6 +39,7 @@ class Node:
     op: tf.Operation | None = None
     backward: Any = None  # Of a composite call: the function that came with it.
     captured: Sequence[tf.Tensor] = ()  # Of a called `tf.function`: what `backward` reads.
+    function: Any = None  # Of the same: the function, whose definition lasts only as long as it.
     layer: keras.Layer | None = None  # The innermost one whose call made the op.
 
     def attr(self, name: str) -> Any:

@@ -4,21 +4,38 @@
 zero. These have every derivative of the plain product, on the stock tape too.
 """
 
+import math
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+# The name of a product in which either factor may be a dead branch's zero.
+BOTH_WAYS = "guarded_both_ways"
 
-def guarded(vector: tf.Tensor, slope: Any) -> tf.Tensor:
+
+def is_seen_finite(tensor: Any) -> bool:
+    """True only for an eager tensor on a CPU, where looking takes less than a guard does."""
+    readable = isinstance(tensor, tf.Tensor) and not tf.is_symbolic_tensor(tensor)
+    if not (readable and tensor.dtype in (tf.float32, tf.float64) and "CPU" in tensor.device):
+        return False
+    values = np.asarray(memoryview(tensor))  # Unlike `numpy()`, no copy.
+    return math.isfinite(values.max(initial=0)) and math.isfinite(values.min(initial=0))
+
+
+def guarded(vector: tf.Tensor, slope: Any, name: str | None = None) -> tf.Tensor:
     """`vector * slope`, and zero where `vector` is."""
     # TensorFlow's rule for the kernel forgets to conjugate, and a GPU has none for bfloat16.
     if vector.dtype.is_complex or vector.dtype == tf.bfloat16:
         product = vector * slope
         poisoned = tf.equal(vector, 0) & tf.not_equal(product, product)
         return tf.where(poisoned, tf.zeros([], vector.dtype), product)
-    return tf.raw_ops.MulNoNan(x=slope, y=vector)
+    return tf.raw_ops.MulNoNan(x=slope, y=vector, name=name)
 
 
 def guarded_both_ways(vector: tf.Tensor, slope: tf.Tensor) -> tf.Tensor:
     """`vector * slope`, and zero where either is."""
-    return tf.where(tf.equal(slope, 0), guarded(slope, vector), guarded(vector, slope))
+    product = guarded(slope, vector, BOTH_WAYS)
+    if is_seen_finite(product):
+        return product
+    return tf.where(tf.equal(slope, 0), product, guarded(vector, slope))

@@ -46,11 +46,11 @@ class _Site:
             setattr(self._owner, self._name, self._original)
 
     def _relay(self) -> Callable[..., Any]:
-        @functools.wraps(self._current)
         def relay(*args: Any, **kwargs: Any) -> Any:
             return self._current(*args, **kwargs)
 
-        return relay
+        # Every tape makes a dozen of these, so only a patch that has a signature to show shows it.
+        return functools.wraps(self._current)(relay) if vars(self._current) else relay
 
 
 class Patch:

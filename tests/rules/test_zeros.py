@@ -1,0 +1,135 @@
+"""A branch that wasn't taken never poisons a gradient, and a real inf or NaN is never hidden."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import mixedgrad as mg
+from mixedgrad._rules import example_axis, registry
+from mixedgrad._tf import op_defs
+from tests.support import HALF, STOCK_TAPE, array, assert_close, gradient
+
+BAD = [np.nan, np.inf, -np.inf, 0.0, -1.0, 1.0, 1e30]
+# These ops' slopes by their first inputs have no rule, or none at second order.
+FIXED = {"Betainc": 2, "Igamma": 1, "Igammac": 1, "Polygamma": 1, "Zeta": 1}
+CALLED = {"Silu": tf.nn.silu, "Tanh64": lambda x: tf.cast(tf.tanh(tf.cast(x, "float64")), x.dtype)}
+ELEMENTWISE = sorted(
+    name
+    for name, entry in registry.ENTRIES.items()
+    if entry.axis is example_axis.elementwise
+    and name not in ("BroadcastTo", "Cast", "Select", "SelectV2", "AddN", "EnsureShape")
+    and name not in ("Angle", "Complex", "ComplexAbs", "Conj", "Imag", "Real")
+)
+
+
+def of_one_tensor(name):
+    if name in CALLED:
+        return CALLED[name]
+    count, fixed = len(op_defs.definition(name).input_arg), FIXED.get(name, 0)
+    inputs = lambda x: [
+        *[2 * tf.ones_like(x)] * fixed,
+        *(x * (i + 1) for i in range(count - fixed)),
+    ]
+    return lambda x: op_defs.run(name, inputs(x), lambda attr: op_defs.default(name, attr))[0]
+
+
+def masked_derivatives(function, x, orders):
+    """Each order's derivative of `function`, which only the last element's branch takes."""
+    taken = np.arange(x.shape[0]) == x.shape[0] - 1
+    current, found = lambda x: tf.where(taken, function(x), 0), []
+    for _ in range(orders):
+        current = lambda x, f=current: mg.grad(lambda x: tf.reduce_sum(f(x)))(x)
+        found.append(current(x))
+    return found
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_a_zero_cotangent_gives_zero_through_every_elementwise_op(name):
+    point = 1.4 if name == "Acosh" else 0.3
+    function = of_one_tensor(name)
+    poisoned = masked_derivatives(function, tf.constant([*BAD, point]), 3)
+    clean = masked_derivatives(function, tf.constant([point] * (len(BAD) + 1)), 3)
+    assert_close(poisoned, clean)
+    assert not np.any(array(poisoned)[:, :-1])
+
+
+def chain(x):
+    return tf.tanh(tf.sigmoid(tf.math.log(x) * tf.sqrt(x)) / x) * tf.nn.gelu(x**0.5)
+
+
+def test_nested_ops_in_a_dead_branch_to_third_order(run):
+    x = tf.constant([*BAD, 0.3])
+    found = run(lambda x: masked_derivatives(chain, x, 3), x)
+    expected, current = [], chain
+    for _ in range(3):
+        current = lambda x, f=current: gradient(f, x, tape=STOCK_TAPE)
+        expected.append(np.append(np.zeros(len(BAD)), current(tf.constant(0.3))))
+    assert_close(found, expected, rtol=1e-4)
+
+
+def test_the_guards_own_op_in_a_dead_branch(run):
+    function = lambda x: tf.math.multiply_no_nan(tf.math.log(x), x)
+    found = run(lambda x: masked_derivatives(function, x, 3), tf.constant([*BAD, 1.0]))
+    assert_close(tf.stack(found), np.pad([[1], [1], [-1]], [[0, 0], [len(BAD), 0]]))
+
+
+@pytest.mark.parametrize("dtype", HALF, ids=lambda dtype: dtype.name)
+@pytest.mark.usefixtures("kernels")
+def test_a_dead_branch_in_half_precision_behind_a_product(run, dtype):
+    def function(x, count):
+        live = tf.where(x > 0, tf.nn.gelu(tf.math.log(x)), 0) + tf.where(count > 0, x / count, 0)
+        return live @ tf.ones([3, 1], dtype)
+
+    x, count = tf.constant([[-1, 0, 1]], dtype), tf.zeros([], dtype)
+    found = run(lambda x, count: gradient(lambda x: function(x, count), x), x, count)
+    assert_close(found, [[0, 0, 0.5]], atol=0.01)
+
+
+def test_softplus_by_hand_needs_no_second_where(run):
+    softplus = lambda x: tf.where(x > 30, x, tf.math.log(1 + tf.exp(x)))
+    x = tf.constant(100.0)
+    assert_close(run(lambda x: [mg.grad(softplus)(x), mg.grad(mg.grad(softplus))(x)], x), [1, 0])
+
+
+@pytest.mark.parametrize("rectify", [tf.nn.relu, tf.nn.relu6, lambda x: tf.maximum(x, 0)])
+def test_an_infinite_slope_does_not_leak_into_a_rectifiers_flat_side(run, rectify):
+    found = run(lambda x: gradient(lambda x: tf.sqrt(rectify(x)), x), tf.constant([-1.0, 4.0]))
+    assert_close(found, [0, 0.25])
+
+
+def test_a_cotangent_that_happens_to_be_zero_keeps_its_own_derivative(run):
+    def derivatives(x, tape):
+        first = lambda x: gradient(lambda x: tf.square(tf.math.log(x)), x)
+        second = lambda x: gradient(first, x, tape=tape)
+        return [second(x), gradient(second, x, tape=tape)]
+
+    for outer in (mg.GradientTape, STOCK_TAPE):
+        assert_close(run(lambda x, t=outer: derivatives(x, t), tf.constant(1.0)), [2, -6])
+
+
+def test_the_second_derivative_of_a_polynomial_at_zero(run):
+    polynomial = lambda x: tf.reduce_sum([1.0, 2, 3, 4] * x ** tf.range(4.0))
+    assert_close(run(mg.grad(mg.grad(polynomial)), tf.constant(0.0)), 6)
+
+
+def test_an_infinite_slope_stays_on_the_hessians_diagonal(run):
+    hessian = run(mg.hessian(lambda x: tf.reduce_sum(tf.sqrt(tf.sqrt(x)))), tf.constant([0.0, 1]))
+    assert not np.isfinite(hessian[0, 0])
+    assert_close(tf.reshape(hessian, [-1])[1:], [0, 0, -3 / 16])
+
+
+@pytest.mark.parametrize(
+    ("function", "point"),
+    [
+        (tf.sqrt, 0),
+        (lambda x: tf.sqrt(tf.square(x)), 0),
+        (tf.tanh, np.nan),
+        (tf.nn.gelu, np.nan),
+        (tf.reduce_max, np.nan),
+        (lambda x: x * np.inf, 1),
+        (lambda x: 0 * x * np.nan, 1),
+    ],
+)
+def test_a_real_inf_or_nan_still_arrives(run, function, point):
+    found = run(lambda x: gradient(function, x), tf.constant([point], "float32"))
+    assert not np.isfinite(found).any()
