@@ -13,6 +13,7 @@ class Adjoints:
     def __init__(self) -> None:
         self._dense: dict[int, tf.Tensor | Scaled] = {}
         self._sparse: dict[int, list[tf.IndexedSlices]] = {}
+        self._variants: dict[int, list[tf.Tensor]] = {}
 
     def add(self, key: int, adjoint: Adjoint) -> None:
         if isinstance(adjoint, Scaled) and key not in self._dense:
@@ -21,15 +22,19 @@ class Adjoints:
         adjoint = widen(unscaled(adjoint))
         if isinstance(adjoint, tf.IndexedSlices):
             self._sparse.setdefault(key, []).append(adjoint)
+        elif adjoint.dtype == tf.variant:
+            self._variants.setdefault(key, []).append(adjoint)
         elif key not in self._dense:
             self._dense[key] = adjoint
-        elif adjoint.dtype == tf.variant:
-            self._dense[key] = tf.raw_ops.AddN(inputs=[self._dense[key], adjoint])
         else:
             self._dense[key] = tf.raw_ops.AddV2(x=unscaled(self._dense[key]), y=adjoint)
 
     def pop(self, key: int) -> Adjoint:
         """The total, which stays sparse if all of its terms were."""
+        if key in self._variants:
+            # In one op: shape inference fails on a sum of lists that is added to again.
+            terms = self._variants.pop(key)
+            return terms[0] if len(terms) == 1 else tf.raw_ops.AddN(inputs=terms)
         dense, parts = self._dense.pop(key, None), self._sparse.pop(key, None)
         if parts is None:
             return dense

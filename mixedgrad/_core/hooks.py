@@ -97,6 +97,24 @@ def _wrap_order_query(original: Callable[..., int]) -> Callable[..., int]:
     return possible_order
 
 
+@contextlib.contextmanager
+def _calling(function: Any) -> Iterator[None]:
+    previous, thread.calling = thread.calling, function
+    try:
+        yield
+    except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
+        if "TensorList crossing" not in error.message:
+            raise
+        message = (
+            "An eager tape needs a called function's saved values, and XLA can't return a loop's. "
+            "Received: a jit_compile=True function with a loop, such as a recurrent layer. Open "
+            "the tape inside the compiled function, or pass jit_compile=False."
+        )
+        raise type(error)(error.node_def, error.op, message) from error
+    finally:
+        thread.calling = previous
+
+
 def _wrap_function_call(original: Callable[..., Any]) -> Callable[..., Any]:
     def call_flat(function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
         if thread.records and tf.executing_eagerly():
@@ -104,7 +122,8 @@ def _wrap_function_call(original: Callable[..., Any]) -> Callable[..., Any]:
                 recorder.on_variable(variable)
             records = recorder.interested([*tensor_inputs, *captured_inputs])
             if records:
-                with calls.prepared_for_our_walk(function, records[-1].walker) as twin:
+                walker = records[-1].walker
+                with calls.prepared_for_our_walk(function, walker) as twin, _calling(twin):
                     return original(twin, tensor_inputs, captured_inputs)
         results = original(function, tensor_inputs, captured_inputs)
         if thread.records and not tf.executing_eagerly():

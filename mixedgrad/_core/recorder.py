@@ -24,6 +24,7 @@ _COPIES = frozenset({"ReadVariableOp", "captured_value"})
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.records: list[Record] = []
+        self.calling: Any = None  # The `tf.function` that is about to announce its call.
         self.hooks = contextlib.ExitStack()
 
 
@@ -94,10 +95,10 @@ def _without_unread_values(node: Node) -> Node:
         inputs = list(map(_drop, inputs))
     if saves is not Saves.OUTPUTS:
         outputs = list(map(_drop, outputs))
-    return Node(
-        *(node.type, node.input_keys, node.output_keys, inputs, outputs),
-        *(node.attrs, None, node.backward, node.captured, node.layer),
-    )
+    kept = Node(node.type, node.input_keys, node.output_keys, inputs, outputs, node.attrs)
+    kept.backward, kept.captured = node.backward, node.captured
+    kept.function, kept.layer = node.function, node.layer
+    return kept
 
 
 def on_eager_op(op_type: str, inputs: Any, attrs: Any, outputs: Any) -> None:
@@ -131,6 +132,7 @@ def _composite_node(name: str, outputs: Any, inputs: Any, backward: Callable[...
         attrs=(name, call.skipped),
         backward=call.backward,
         captured=call.captured,
+        function=thread.calling,
     )
 
 

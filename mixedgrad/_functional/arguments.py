@@ -19,6 +19,8 @@ def require_function(function: Any) -> None:
 
 
 def _own(value: Any) -> Any:
+    if value is None:
+        return None
     if isinstance(value, int | float | complex | np.ndarray | np.generic):
         return tf.convert_to_tensor(value)
     if isinstance(value, tf.Tensor | tf.RaggedTensor):
@@ -55,6 +57,8 @@ def record_call(
     for position in positions:
         args[position] = own_copies(args[position])
     chosen = args[argnums] if isinstance(argnums, int) else tuple(args[i] for i in positions)
+    # An integer stands in for `None`, and so gets `None` for its gradient.
+    chosen = tf.nest.map_structure(lambda x: tf.constant(0) if x is None else x, chosen)
     with GradientTape(persistent, watch_accessed_variables=False) as tape:
         tape.watch(chosen)
         result = runtime.converted(function)(*args, **(kwargs or {}))

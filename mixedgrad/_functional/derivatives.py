@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -49,6 +49,17 @@ def _in_range(features: list[int] | None, x: tf.Tensor) -> list[int] | None:
     return [index % width for index in features]
 
 
+def _require_one_array(x: Any) -> None:
+    """A list of arrays may be a batch of examples, but a tuple is meant as several inputs."""
+    if isinstance(x, tuple | Mapping) and any(
+        getattr(each, "shape", ()) for each in tf.nest.flatten(x)
+    ):
+        raise ValueError(
+            f"derivatives needs one input of shape (batch, ...). Received: a {type(x).__name__} "
+            "of arrays. Concatenate them on the last axis, and choose among them with `features`."
+        )
+
+
 def _trace(tensor: tf.Tensor, leading: Sequence[Any], size: int) -> tf.Tensor:
     square = tf.reshape(tensor, as_vector([*leading, size, size]))
     return tf.reduce_sum(square * tf.eye(size, dtype=square.dtype), [-2, -1])
@@ -79,6 +90,7 @@ def derivatives(
         features: Indices of the last input axis to differentiate by, such as space without time.
     """
     require_function(f)
+    _require_one_array(x)
     kinds, given = checked_kinds(kind), tf.convert_to_tensor(x)
     if (
         given.dtype not in DIFFERENTIABLE
@@ -104,6 +116,12 @@ def derivatives(
         with GradientTape(watch_accessed_variables=False) as inner:
             inner.watch(wide)
             y = tf.convert_to_tensor(converted(f)(cast(wide, given.dtype)))
+        if kinds != ("value",) and not y.shape[:1].is_compatible_with(given.shape[:1]):
+            raise ValueError(
+                "derivatives needs one input and one output with the same first dimension. "
+                f"Received: shapes {given.shape} and {y.shape}. Concatenate several inputs on "
+                "the last axis, and choose among them with `features`."
+            )
         if kinds != ("value",):
             results["jacobian"] = pick(inner.batch_jacobian(y, wide))
         by_parts = "laplacian" in kinds and "hessian" not in kinds and size <= _FEW_INPUTS

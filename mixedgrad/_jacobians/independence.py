@@ -28,7 +28,8 @@ def _follow(steps: Sequence[Step], places: dict[int, Place]) -> str | None:
             pairs = zip(node.output_keys, body.output_keys, strict=False)
             places.update((outer, inside[inner]) for outer, inner in pairs if inner in inside)
             continue
-        if follow is None or any(static_dims(x) is None for x in (*node.inputs, *node.outputs)):
+        values = [*(node.inputs[index] for index, _ in needed), *node.outputs]
+        if follow is None or any(static_dims(value) is None for value in values):
             return node.type
         found = {follow(node, index, places[key]) for index, key in needed}
         place = found.pop()

@@ -130,8 +130,17 @@ def _in_best_mode(linear: Linearization, request: Request) -> Sequence[tf.Tensor
     return compute(linear, dataclasses.replace(request, mode="reverse"))
 
 
+def _as_it_is_now(source: Leaf) -> Leaf:
+    """A variable may be declared with a shape such as [None]."""
+    if source.shape.is_fully_defined():
+        return source
+    return dataclasses.replace(source, shape=tf.TensorShape(shape_of(source.tensor)))
+
+
 def jacobians(linear: Linearization, request: Request) -> list[tf.Tensor | None]:
     """The Jacobian of the one target by each source, in its dtype; `None` if unconnected."""
+    if tf.executing_eagerly():
+        linear = dataclasses.replace(linear, sources=list(map(_as_it_is_now, linear.sources)))
     (target,) = linear.targets
     reached = {target.key}.union(*(node.input_keys for node, _ in linear.steps))
     results: dict[int | None, tf.Tensor | None] = {}

@@ -12,6 +12,7 @@ from mixedgrad._rules.registry import Saves, Takes, rule
 from mixedgrad._rules.scaled import Scaled
 from mixedgrad._rules.walker import Adjoint, NoForwardModeError
 from mixedgrad._rules.zeros import value_dtype, zero_adjoint
+from mixedgrad._shapes import as_vector, shape_of
 from mixedgrad._tf import composites, runtime
 
 _CLOSURE: dict[str, Any] = {"takes": Takes.AS_GIVEN, "saves": Saves.SHAPES, "opaque": True}
@@ -52,6 +53,8 @@ def _integer_zeros(cotangent: Adjoint, output: Any) -> Adjoint:
 def _as_adjoint(result: Any, value: Any, kernels: str) -> Adjoint:
     if isinstance(result, tf.Tensor) and result.dtype in HALF and kernels != "float32":
         return Scaled(result, 1.0, kernels)  # A half kernel can take it as it is.
+    if isinstance(result, tf.IndexedSlices) and result.dense_shape is None:
+        return tf.IndexedSlices(result.values, result.indices, as_vector(shape_of(value)))
     if result is None or isinstance(result, tf.Tensor | tf.IndexedSlices):
         return result
     return tf.convert_to_tensor(result, dtype_hint=value_dtype(value))

@@ -121,6 +121,9 @@ def release_custom_gradients_with(owner: tf.Graph, graph: tf.Graph) -> None:
     """
     registry = _ops._gradient_registry._registry
     for op in graph.get_operations():
+        if op.type in graphs.LOOPS | graphs.BRANCHES:
+            for inner in [graphs.loop_body(op)] if op.type in graphs.LOOPS else graphs.branches(op):
+                release_custom_gradients_with(owner, inner)
         name = graphs.overridden_gradient(op) if op.type == "IdentityN" else None
         rule = registry.get(name, {}).get("type")
         if "tape_grad_fn" in _closure_of(rule):
