@@ -19,7 +19,8 @@ class Row:
     low: float = -1.0
     high: float = 1.0
     second_order: bool = True  # False where the stock tape has no right second order to compare.
-    forward: bool = True  # False where forward mode is refused.
+    loops: tuple = ()  # The ways that must warn of the loop: see below.
+    mixes: bool = False  # Whether forward mode must refuse the batch Jacobian by the first input.
     dtype: tf.DType = tf.float64  # float32 where the kernel computes in nothing wider.
     half: tuple = (tf.float16, tf.bfloat16)  # The half dtypes that the CPU has a kernel for.
     xla: bool = True
@@ -50,6 +51,9 @@ def first_rows(x, count=2):
     return np.arange(rows_of(x)) % count
 
 
+# The ways are Jacobians in reverse and in forward mode, and per-example gradients.
+EVERY_WAY, EXAMPLES = ("reverse", "forward", "examples"), ("examples",)
+NOT_FORWARD, NOT_REVERSE = ("reverse", "examples"), ("forward", "examples")
 POSITIVE = {"low": 0.5, "high": 1.5}
 NO_HALF = {"half": ()}
 m, nn, la = tf.math, tf.nn, tf.linalg
@@ -115,7 +119,7 @@ row("clip_by_value", lambda x, y: tf.clip_by_value(x, y - 2, y * 0 + 0.5), ("n",
 row("clip_by_norm", lambda x: tf.clip_by_norm(x, 0.125, axes=1), ("n", 4))
 row("cast", lambda x: tf.cast(tf.cast(x, tf.float64) ** 2, x.dtype), ("n", 2))
 row("complex", lambda x, y: tf.abs(tf.complex(x, y) ** 2), ("n",), ("n",), **NO_HALF, **POSITIVE)
-row("fft", lambda x: m.real(tf.signal.fft(tf.cast(x, tf.complex128))), (4,))
+row("fft", lambda x: m.real(tf.signal.fft(tf.cast(x, tf.complex128))), (4,), mixes=True)
 
 for name in ("sum", "mean", "max", "min", "prod", "logsumexp", "variance", "std", "euclidean_norm"):
     row(
@@ -124,24 +128,26 @@ for name in ("sum", "mean", "max", "min", "prod", "logsumexp", "variance", "std"
         ("n", 4),
         low=0.25,
         high=2,
+        loops=EXAMPLES if name == "euclidean_norm" else (),
     )
 row("mean of all", m.reduce_mean, ("n", 4))
 row("sum keeping axes", lambda x: m.reduce_sum(x, [0, -1], keepdims=True), ("n", 2, 2))
 row("max with ties", lambda x: m.reduce_max(tf.tile(x, [1000])), (2,))
 row("norm", lambda x: tf.norm(x, axis=1), ("n", 4))
-row("l2_loss", nn.l2_loss, ("n",))
+row("l2_loss", nn.l2_loss, ("n",), loops=EXAMPLES)
 row("l2_normalize", lambda x: m.l2_normalize(x, 1), ("n", 4))
-row("cumsum", m.cumsum, ("n",))
+row("cumsum", m.cumsum, ("n",), mixes=True)
 row("cumprod", lambda x: m.cumprod(x, 1), ("n", 3), **POSITIVE)
-row("cumulative_logsumexp", lambda x: m.cumulative_logsumexp(x, 1), ("n", 3))
-row("top_k", lambda x: m.top_k(x, 2)[0], (3, 5))
-row("sort", tf.sort, (2, 5))
+row("cumulative_logsumexp", lambda x: m.cumulative_logsumexp(x, 1), ("n", 3), loops=EXAMPLES)
+row("top_k", lambda x: m.top_k(x, 2)[0], (3, 5), loops=NOT_FORWARD)
+row("sort", tf.sort, (2, 5), loops=NOT_FORWARD)
 for name in ("sum", "mean", "max"):
     row(
         f"segment_{name}",
         lambda x, name=name: getattr(m, f"segment_{name}")(x, np.arange(rows_of(x)) // 2),
         ("n", 2),
         xla=False,
+        loops=EXAMPLES if name == "max" else NOT_REVERSE,
     )
     row(
         f"unsorted_segment_{name}",
@@ -156,7 +162,6 @@ row(
     (2, 2),
     ("n", 2),
     second_order=False,
-    forward=False,
     xla=False,
 )
 
@@ -173,13 +178,14 @@ row(
     "slice at a computed place",
     lambda x: tf.slice(x, tf.cast(x[0] > -2, "int32"), [2, 1]),
     ("n", 2),
+    loops=EXAMPLES,
 )
 row("strided slice", lambda x: x[::2, None, ::-1], ("n", 2))
-row("reverse", lambda x: tf.reverse(x, [0]), ("n", 2))
-row("roll", lambda x: tf.roll(x, 1, 0), ("n", 2))
+row("reverse", lambda x: tf.reverse(x, [0]), ("n", 2), mixes=True)
+row("roll", lambda x: tf.roll(x, 1, 0), ("n", 2), mixes=True)
 row("pad", lambda x: tf.pad(x, [[1, 0], [0, 2]]), ("n", 2))
-row("mirror pad", lambda x: tf.pad(x, [[1, 1], [1, 1]], "REFLECT"), ("n", 3))
-row("identity_n", lambda x, y: tf.identity_n([x, y])[0] * y, ("n",), ())
+row("mirror pad", lambda x: tf.pad(x, [[1, 1], [1, 1]], "REFLECT"), ("n", 3), loops=EVERY_WAY)
+row("identity_n", lambda x, y: tf.identity_n([x, y])[0] * y, ("n",), (), mixes=True)
 row("broadcast_to", lambda x, y: tf.broadcast_to(x, y.shape) * y, (1, 2), ("n", 2))
 row("fill", lambda x, y: tf.fill(y.shape, x) * y, (), ("n",))
 row("tile", lambda x, y: tf.tile(x, [rows_of(y), 1]) * y, (1, 2), ("n", 2))
@@ -191,7 +197,7 @@ row(
     ("n", 2),
     xla=False,
 )
-row("gather", lambda x, y: tf.gather(x, first_rows(y)) * y, (3, 2), ("n", 2))
+row("gather", lambda x, y: tf.gather(x, first_rows(y)) * y, (3, 2), ("n", 2), mixes=True)
 row("gather columns", lambda x, y: tf.gather(x, first_rows(y), axis=1) * y[:, 0], (2, 3), ("n", 2))
 row(
     "batched gather",
@@ -199,19 +205,44 @@ row(
     (2, 3),
     ("n",),
 )
-row("gather_nd", lambda x, y: tf.gather_nd(x, np.stack([first_rows(y)] * 2, 1)) * y, (2, 2), ("n",))
+row(
+    "gather_nd",
+    lambda x, y: tf.gather_nd(x, np.stack([first_rows(y)] * 2, 1)) * y,
+    (2, 2),
+    ("n",),
+    loops=NOT_FORWARD,
+)
 row("boolean_mask", lambda x: tf.boolean_mask(x, first_rows(x) == 0), ("n", 2), xla=False)
-row("scatter_nd", lambda x: tf.scatter_nd([[3], [1]], x, [4, 2]), (2, 2))
-row("scatter add", lambda x, y: tf.tensor_scatter_nd_add(x, [[0], [0]], y), ("n", 2), (2, 2))
-row("scatter update", lambda x, y: tf.tensor_scatter_nd_update(x, [[1]], y), ("n", 2), (1, 2))
-row("dynamic_stitch", lambda x, y: tf.dynamic_stitch([[0, 2], [1]], [x, y]), (2, 2), (1, 2))
-row("diag", la.diag, (3,))
-row("diag_part", la.diag_part, (3, 3))
-row("band_part", lambda x: la.band_part(x, 1, 0), (3, 3))
+row("scatter_nd", lambda x: tf.scatter_nd([[3], [1]], x, [4, 2]), (2, 2), loops=NOT_REVERSE)
+row(
+    "scatter add",
+    lambda x, y: tf.tensor_scatter_nd_add(x, [[0], [0]], y),
+    ("n", 2),
+    (2, 2),
+    loops=NOT_REVERSE,
+    mixes=True,
+)
+row(
+    "scatter update",
+    lambda x, y: tf.tensor_scatter_nd_update(x, [[1]], y),
+    ("n", 2),
+    (1, 2),
+    mixes=True,
+)
+row(
+    "dynamic_stitch",
+    lambda x, y: tf.dynamic_stitch([[0, 2], [1]], [x, y]),
+    (2, 2),
+    (1, 2),
+    loops=NOT_REVERSE,
+)
+row("diag", la.diag, (3,), mixes=True)
+row("diag_part", la.diag_part, (3, 3), mixes=True)
+row("band_part", lambda x: la.band_part(x, 1, 0), (3, 3), mixes=True)
 row("trace", la.trace, (3, 3))
 
 row("matmul", tf.matmul, ("n", 3), (3, 2))
-row("transposed matmul", lambda x, y: tf.matmul(x, y, True, True), (3, "n"), (2, 3))
+row("transposed matmul", lambda x, y: tf.matmul(x, y, True, True), (3, "n"), (2, 3), mixes=True)
 row("batched matmul", tf.matmul, ("n", 2, 3), (1, 3, 2))
 row("matvec", la.matvec, ("n", 3), (3,))
 row("tensordot", lambda x, y: tf.tensordot(x, y, 1), ("n", 2, 3), (3, 2))
@@ -239,16 +270,32 @@ row(
     (2, 2),
     ("n", 2),
     second_order=False,
+    loops=NOT_FORWARD,
 )
-row("cross", la.cross, (2, 3), (2, 3))
-row("cholesky", lambda x: la.cholesky(spd(x)), (3, 3), **NO_HALF)
-row("inverse", lambda x: la.inv(spd(x)), (3, 3), half=(tf.float16,), roundings=3)
-row("determinant", lambda x: la.det(spd(x)), (3, 3), **NO_HALF, xla=False)
-row("solve", lambda x, y: la.solve(spd(x), y), (3, 3), (3, 2), **NO_HALF)
-row("triangular_solve", lambda x, y: la.triangular_solve(spd(x), y), (3, 3), (3, 2), **NO_HALF)
-row("eigenvalues", lambda x: la.eigh(spd(x))[0], (3, 3), **NO_HALF, xla=False)
-row("singular values", lambda x: la.svd(x)[0], (3, 3), **NO_HALF, xla=False)
-row("qr", lambda x: la.qr(x)[1], (3, 3), half=(tf.float16,), xla=False)
+row("cross", la.cross, (2, 3), (2, 3), mixes=True)
+row("cholesky", lambda x: la.cholesky(spd(x)), (3, 3), **NO_HALF, mixes=True)
+row("inverse", lambda x: la.inv(spd(x)), (3, 3), half=(tf.float16,), roundings=3, mixes=True)
+row("determinant", lambda x: la.det(spd(x)), (3, 3), **NO_HALF, xla=False, loops=EXAMPLES)
+row("solve", lambda x, y: la.solve(spd(x), y), (3, 3), (3, 2), **NO_HALF, mixes=True)
+row(
+    "triangular_solve",
+    lambda x, y: la.triangular_solve(spd(x), y),
+    (3, 3),
+    (3, 2),
+    **NO_HALF,
+    mixes=True,
+)
+row("eigenvalues", lambda x: la.eigh(spd(x))[0], (3, 3), **NO_HALF, xla=False, mixes=True)
+row(
+    "singular values",
+    lambda x: la.svd(x)[0],
+    (3, 3),
+    **NO_HALF,
+    xla=False,
+    loops=EXAMPLES,
+    mixes=True,
+)
+row("qr", lambda x: la.qr(x)[1], (3, 3), half=(tf.float16,), xla=False, loops=EXAMPLES, mixes=True)
 
 for channels in (1, 2, 8):
     image = ("n", 3, 3, channels)
@@ -318,6 +365,7 @@ row(
     (2,),
     (2,),
     roundings=2,
+    mixes=True,
 )
 
 
@@ -332,7 +380,14 @@ def normalized(x, scale, shift, axes, centered=True):
 
 row("layer norm", lambda *xs: normalized(*xs, [-1]), ("n", 8), (8,), (8,))
 row("RMS norm", lambda *xs: normalized(*xs, [-1], centered=False), ("n", 8), (8,), (8,))
-row("batch norm and ReLU", lambda *xs: nn.relu(normalized(*xs, [0, 1])), ("n", 2, 4), (4,), (4,))
+row(
+    "batch norm and ReLU",
+    lambda *xs: nn.relu(normalized(*xs, [0, 1])),
+    ("n", 2, 4),
+    (4,),
+    (4,),
+    mixes=True,
+)
 row(
     "softmax cross entropy",
     lambda x: nn.softmax_cross_entropy_with_logits(tf.one_hot(first_rows(x), 3, dtype=x.dtype), x),
@@ -348,5 +403,78 @@ row(
     lambda x: nn.sigmoid_cross_entropy_with_logits(tf.ones_like(x), x),
     ("n", 2),
 )
-row("map_fn", lambda x, y: tf.map_fn(lambda each: tf.sin(each) * y, x), (5, 2), (2,), xla=False)
-row("cond", lambda x, y: tf.cond(x[0, 0] > -2, lambda: x * y * y, lambda: x), ("n", 2), (2,))
+row(
+    "avg_pool3d",
+    lambda x: nn.avg_pool3d(x, 2, 1, "SAME"),
+    ("n", 2, 2, 2, 1),
+    dtype=tf.float32,
+    half=(tf.bfloat16,),
+)
+row(
+    "dilated depthwise",
+    lambda x, w: nn.depthwise_conv2d(x, w, [1] * 4, "SAME", dilations=[2, 2]),
+    ("n", 3, 3, 1),
+    (2, 2, 1, 2),
+)
+row(
+    "a curve of every op that can be in one",
+    lambda x: tf.raw_ops.RealDiv(
+        x=tf.raw_ops.Add(x=m.erf(tf.identity(-x)), y=m.erfc(x**3) * 2) - tf.square(tf.sigmoid(x)),
+        y=tf.constant(-2, x.dtype),
+    ),
+    ("n", 2),
+    roundings=2,
+)
+row(
+    "map_fn",
+    lambda x, y: tf.map_fn(lambda each: tf.sin(each) * y, x),
+    (5, 2),
+    (2,),
+    xla=False,
+    loops=EXAMPLES,
+    mixes=True,
+)
+row(
+    "cond",
+    lambda x, y: tf.cond(x[0, 0] > -2, lambda: x * y * y, lambda: x),
+    ("n", 2),
+    (2,),
+    loops=EXAMPLES,
+)
+row(
+    "old arithmetic",
+    lambda x: tf.raw_ops.Div(x=tf.raw_ops.Add(x=tf.sigmoid(x), y=x), y=tf.constant(2, x.dtype)),
+    ("n", 2),
+)
+row(
+    "old sum and quotient",
+    lambda x, y: tf.raw_ops.Div(x=tf.raw_ops.Add(x=x, y=y), y=tf.constant(2, x.dtype)),
+    ("n", 2),
+    (2,),
+)
+row("old batched matmul", lambda x, y: tf.raw_ops.BatchMatMul(x=x, y=y), (2, "n", 3), (2, 3, 2))
+row(
+    "matmul with a result dtype",
+    lambda x, y: tf.raw_ops.BatchMatMulV3(x=x, y=y, Tout=x.dtype),
+    ("n", 2, 3),
+    (3, 2),
+    half=(tf.bfloat16,),
+    loops=NOT_REVERSE,
+)
+row(
+    "pads that keep the batch",
+    lambda x: tf.pad(tf.pad(x, [[0, 0], [1, 0]]), [[0, 0], [0, 1]], "SYMMETRIC"),
+    ("n", 2),
+    loops=EVERY_WAY,
+)
+row(
+    "transpose and back",
+    lambda x: tf.transpose(tf.broadcast_to(tf.transpose(x), [2, 2, rows_of(x)])),
+    ("n", 2),
+)
+row(
+    "depthwise transposed",
+    lambda x, w: nn.depthwise_conv2d_backprop_input([rows_of(x), 2, 2, 1], w, x, [1] * 4, "SAME"),
+    ("n", 2, 2, 2),
+    (2, 2, 1, 2),
+)

@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -97,27 +98,6 @@ def test_half_precision_with_long_sums_matches_float64(row, dtype):
         assert relative_error(ours, expected) < (0.005 if dtype == tf.float16 else 0.03)
 
 
-@every_row
-@pytest.mark.filterwarnings("ignore:mixedgrad can't vectorize")
-def test_the_vectorized_jacobian_contracts_to_the_stock_gradient(row):
-    inputs = row.inputs(row.dtype)
-    with mg.GradientTape(persistent=True) as tape:
-        tape.watch(inputs)
-        y = row.function(*inputs)
-        y = tf.reshape(y, [-1])[:12]
-    sliced = type(row)(row.name, lambda *xs: tf.reshape(row.function(*xs), [-1])[:12], row.shapes)
-    expected = first_order(sliced, inputs, STOCK_TAPE)
-    for mode in ("reverse", "forward") if row.forward else ("auto",):
-        jacobians = tape.jacobian(y, inputs, "zero", mode=mode)
-        assert_close([tf.tensordot(weights_for(y), each, 1) for each in jacobians], expected)
-
-
-@pytest.mark.parametrize("row", [row for row in ROWS if not row.forward], ids=lambda row: row.name)
-def test_forward_mode_is_refused_where_it_would_be_wrong(row):
-    with pytest.raises(ValueError, match="mode='forward' needs"):
-        mg.jacobian(row.function, mode="forward")(*row.inputs(row.dtype))
-
-
 @pytest.mark.parametrize("method", ["bicubic", "bilinear", "nearest"])
 def test_resizing_has_a_second_order(run_without_xla, method):
     resize = lambda x: tf.image.resize(x, [5, 7], method)
@@ -132,3 +112,33 @@ def test_a_backward_kernel_without_a_gradient_raises_instead_of_dropping_a_term(
     energy = lambda x: tf.quantization.fake_quant_with_min_max_args(x) ** 2
     with pytest.raises(LookupError, match="FakeQuantWithMinMaxArgsGradient"):
         gradient(lambda x: gradient(energy, x), normal(2))
+
+
+def test_cross_entropy_with_labels_that_do_not_sum_to_1(run):
+    labels, z = tf.constant([[0.0, 3, 0]]), normal(1, 3)
+    loss = lambda z: tf.nn.softmax_cross_entropy_with_logits(labels, z)
+    assert_close(run(lambda z: gradient(loss, z), z), 3 * tf.nn.softmax(z) - labels)
+
+
+def test_a_color_conversion_beside_another_path(run):
+    function = lambda x: tf.image.hsv_to_rgb(x) + x
+    assert_close(
+        run(lambda x: gradient(function, x), tf.constant([0.1, 0.5, 0.8])), [3.4, -0.12, 3.3]
+    )
+
+
+def test_the_gradient_of_a_zoom_is_its_transpose(run_without_xla):
+    zoom = keras.layers.RandomZoom((-0.5, -0.5), seed=0)
+    function = lambda x: zoom(x, training=True)
+    matrix = tf.reshape(function(tf.reshape(tf.eye(36), [36, 6, 6, 1])), [36, 36])
+    weights = normal(1, 6, 6, 1)
+    found = run_without_xla(lambda x: gradient(lambda x: function(x) * weights, x), weights + 1)
+    assert_close(tf.reshape(found, [36]), tf.linalg.matvec(matrix, tf.reshape(weights, [36])))
+
+
+@pytest.mark.parametrize("function", [tf.math.cumprod, tf.math.cumulative_logsumexp])
+@pytest.mark.parametrize("spec", [[None], None])
+def test_a_running_result_of_a_length_that_only_a_run_can_tell(function, spec):
+    both = lambda x: [gradient(function, x), gradient(lambda x: gradient(function, x) ** 2, x)]
+    x = tf.constant([2.0, 0, 3, 0.5, 1])
+    assert_close(tf.function(both, [tf.TensorSpec(spec)], autograph=False)(x), both(x))
