@@ -1,0 +1,147 @@
+"""Checks of all that an entry can do beyond its pullback, on one function of some tensors."""
+
+import contextlib
+import dataclasses
+import warnings
+from unittest import mock
+
+import numpy as np
+import tensorflow as tf
+
+import mixedgrad as mg
+from mixedgrad import _notices
+from mixedgrad._core import hooks
+from mixedgrad._core.record import Record
+from mixedgrad._core.replay import replay
+from mixedgrad._core.walk import Walk
+from mixedgrad._rules import curves, registry
+from tests.support import array, assert_close, relative_error
+
+RULES = ("pullback", "forward", "batching", "axis", "scaled", "steep", "body", "replay")
+
+
+def capabilities(entry):
+    """Those that a test must be seen to use. An op that cuts paths has that one alone."""
+    return {"cut"} if entry.cut else {n for n in (*RULES, "curve") if getattr(entry, n) is not None}
+
+
+@contextlib.contextmanager
+def noting_uses():
+    """Yields a set, which gets (op type, capability) whenever an entry's rule runs."""
+    used = set()
+
+    def noted(op_type, name, rule):
+        return lambda *args, **kwargs: used.add((op_type, name)) or rule(*args, **kwargs)
+
+    entries = {
+        op_type: dataclasses.replace(
+            entry, **{n: noted(op_type, n, getattr(entry, n)) for n in RULES if getattr(entry, n)}
+        )
+        for op_type, entry in registry.ENTRIES.items()
+    }
+    value = curves._value
+    with (
+        mock.patch.dict(registry._entries, entries),
+        mock.patch.object(curves, "_value", lambda t, xs: used.add((t, "curve")) or value(t, xs)),
+    ):
+        yield used
+
+
+@contextlib.contextmanager
+def noting_warnings(found, way):
+    _notices._given.clear()
+    with warnings.catch_warnings(record=True) as given:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    found.extend(way for each in given[:1] if each.category is UserWarning)
+
+
+def check_jacobians(function, inputs):
+    """Every way against one gradient for each row. Returns those that looped, and `mixes`."""
+    with mg.GradientTape(persistent=True) as tape:
+        tape.watch(inputs)
+        y = function(*inputs)
+    tolerance = {"rtol": 1e-4, "atol": 1e-5 if inputs[0].dtype == tf.float32 else 1e-9}
+    few = y.shape.num_elements() <= 64
+    mixing = (
+        np.eye(y.shape.num_elements())
+        if few
+        else np.random.default_rng(0).normal(size=[4, y.shape.num_elements()])
+    )
+    rows = [
+        tape.gradient(y, inputs, tf.reshape(tf.cast(each, y.dtype), y.shape), "zero")
+        for each in mixing
+    ]
+    expected = [np.stack([array(row[i]).ravel() for row in rows]) for i in range(len(inputs))]
+    loops, mixes = [], False
+    for mode in ("reverse", "forward"):
+        with noting_warnings(loops, mode):
+            found = tape.jacobian(y, inputs, "zero", mode=mode)
+        flat = [mixing @ array(each).reshape(mixing.shape[1], -1) for each in found]
+        assert_close(
+            flat, expected, rtol=tolerance["rtol"], atol=tolerance["atol"] * (1 if few else 100)
+        )
+    x = inputs[0]
+    if x.shape.rank and y.shape.rank and x.shape[0] == y.shape[0] > 1:
+        summed = np.moveaxis(array(found[0]).sum(0), y.shape.rank - 1, 0)
+        for mode in ("reverse", "forward"):
+            try:
+                with noting_warnings(loops, mode):
+                    assert_close(tape.batch_jacobian(y, x, mode=mode), summed, **tolerance)
+            except ValueError as error:
+                if "examples may interact" not in str(error):
+                    raise
+                mixes = True
+    # Each example's gradient runs the op itself on many rows.
+    factors = tf.constant([1, 1 + 2**-10], x.dtype)
+    loss = lambda factor: tf.square(function(x * factor[0], *inputs[1:]))
+    with noting_warnings(loops, "examples"):
+        found = mg.per_example_gradients(loss, inputs, factors)
+    for index in range(2):
+        with mg.GradientTape() as tape:
+            tape.watch(inputs)
+            target = loss(factors[index:])
+        one = tape.gradient(target, inputs, unconnected_gradients="zero")
+        assert_close([each[index] for each in found], one, **tolerance)
+    return tuple(dict.fromkeys(loops)), mixes
+
+
+def check_forward_over_reverse(function, inputs):
+    """The forward rules of the ops that a pullback emits, against their pullbacks."""
+    energy = lambda *xs: tf.reduce_sum(tf.sin(function(*xs)))
+    directions = [tf.cos(x) for x in inputs]
+    _, pushed = mg.jvp(mg.grad(energy, tuple(range(len(inputs)))), inputs, directions)
+    assert_close(pushed, mg.hvp(energy, inputs, directions), 1e-4, 1e-5)
+
+
+def check_replay(function, inputs):
+    """Returns the types of the ops that were recorded."""
+    record = Record(Walk(), replayable=True)
+    with hooks.recording(record):
+        for x in inputs:
+            record.watch(x)
+        results = tf.nest.flatten(function(*inputs))
+    moved, key = [x * (1 + 2**-10) for x in inputs], record.snapshot().key
+    values = replay(record.all_nodes(), dict(zip(map(key, inputs), moved, strict=True)))
+    assert_close(
+        [values.get(key(y), y) for y in results], tf.nest.flatten(function(*moved)), 1e-6, 1e-7
+    )
+    return {node.type for node in record.all_nodes()}
+
+
+def check_half_kernels(function, inputs):
+    """Behind a product in a graph, against float32 kernels. test_cells.py has tighter limits."""
+
+    def gradients(kernels):
+        with mg.GradientTape(kernels=kernels) as tape:
+            tape.watch(inputs)
+            y = tf.reshape(tf.cast(function(*inputs), inputs[0].dtype), [-1, 1]) @ tf.ones(
+                [1, 1], inputs[0].dtype
+            )
+        weights = tf.cast(
+            1.5 + tf.sin(tf.cast(tf.range(tf.size(y)), "float32"))[:, None] / 2, y.dtype
+        )
+        return list(map(tf.convert_to_tensor, tape.gradient(y, inputs, weights, "zero")))
+
+    ours = tf.function(lambda: gradients("emulated"), autograph=False)()
+    assert max(map(relative_error, ours, gradients("float32"))) < 0.02
