@@ -29,6 +29,25 @@ def test_the_errors_match_an_independent_measurement():
     assert rows[-1].stock_error > 10 * rows[-1].error
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: models.cnn(8),
+        lambda: models.transformer(1, 8, 16),
+        lambda: models.lstm(6, unroll=True),
+    ],
+    ids=["CNN with batch norm", "transformer", "LSTM"],
+)
+def test_the_floor_matches_a_replay_on_the_stock_tape(build, dtype):
+    problem = accuracy.Problem(accuracy.Case("", build, 16, "floor"), dtype)
+    expected = problem.errors(problem.reference, problem.in_precision("float32"))
+    rows = mg.diagnose(compiled(problem.model), problem.x, problem.y, kernels="emulated").rows
+    assert [row.negligible for row in rows] == problem.is_zero
+    floors = [row.floor for row in rows if not row.negligible]
+    np.testing.assert_allclose(floors, expected, rtol=0.05)
+
+
 @pytest.mark.parametrize("policy", ["mixed_float16", "float16"])
 def test_nothing_changes_and_dropout_and_zero_gradients_do_not_pose_as_error(policy):
     model = mg.attach(compiled(classifier(policy, dropout=0.5, penalty=mg.layers.JacobianPenalty)))
