@@ -19,10 +19,11 @@ demo: $(VENV)/has-examples ## Train a mixed_float16 classifier with a Jacobian p
 test: $(VENV)/has-test ## Run the tests
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
-lint: $(VENV)/has-lint ## Run ruff on all code and mypy on the source
+lint: $(VENV)/has-lint ## Run ruff on all code; check the source's types and import order
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/has-$(BENCH_EXTRA) ## Measure accuracy, time and memory (ARGS=accelerator for one part)
 	$(BIN)/python -m benchmarks $(ARGS)
