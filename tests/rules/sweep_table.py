@@ -108,6 +108,8 @@ case(
 for name in ("bessel_i1", "bessel_i1e", "bessel_j1", "bessel_j0", "bessel_i0"):
     case(f"{name} at 0", getattr(m.special, name), [0.0, 0.6]) if name != "bessel_i1e" else None
 
+case("moments", lambda x: list(nn.moments(x, [0])), ZEROS)
+
 # Ties.
 twice = lambda x, axis=0: tf.concat([x, x], axis)
 for name in ("max", "min"):

@@ -93,3 +93,27 @@ def test_the_limits_catch_the_stock_tapes_narrow_sums(dtype, name):
     rows = [row for row in ROWS if row.name in (name, "cumsum")]
     found = misses(rows, dtype, lambda function, x: function(x), {"stock": STOCK_TAPE})
     assert {name for name, _, order in found if order == 1} == {row.name for row in rows}
+
+
+@pytest.mark.cells
+@pytest.mark.parametrize("part", range(PARTS))
+def test_forward_mode_under_xla_in_half_precision_matches_float64(part):
+    rows, dtype = [row for row in ROWS[part::PARTS] if row.xla], HALF[part % 2]
+    inputs, _, expected = zip(*(problem(row, dtype) for row in rows), strict=True)
+
+    def pushed(row, masters):
+        """Along the gradient's signs, the weighted results change by the sum of its sizes."""
+        directions = [
+            tf.cast(tf.sign(each), x.dtype)
+            for each, x in zip(problem(row, dtype)[2][0], masters, strict=True)
+        ]
+        tangent = mg.jvp(lambda *xs: result_of(row, xs, dtype), masters, directions)[1]
+        return tf.reduce_sum(tf.cast(tangent, "float32") * positive(tangent.shape, "float32"))
+
+    program = lambda inputs: [pushed(*each) for each in zip(rows, inputs, strict=True)]
+    found = tf.function(program, jit_compile=True, autograph=False)(inputs)
+    errors = {
+        row.name: relative_error(ours, sum(np.abs(each).sum() for each in exact[0])) / row.roundings
+        for row, ours, exact in zip(rows, found, expected, strict=True)
+    }
+    assert {name: error for name, error in errors.items() if not error < LIMITS[dtype]} == {}

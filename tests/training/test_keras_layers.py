@@ -3,7 +3,15 @@ import inspect
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
+from tensorflow.python.framework import ops
 
+from mixedgrad import GradientTape
+from mixedgrad._core import forward
+from mixedgrad._jacobians.linear import Linearization
+from mixedgrad._sources import Leaf
+from mixedgrad._tape import record_of
+from tests.support import array, normal
 from tests.training.layer_table import FLOAT32_ONLY, USES, WITHOUT_A_GRADIENT, WITHOUT_XLA
 from tests.training.one_step import LIMITS, gradients_of_one_step, worst_error
 
@@ -38,6 +46,36 @@ class Branch(keras.Layer):
         return keras.ops.reshape(keras.ops.cast(result, "float32"), (4, -1)) + bypass
 
 
+def transposed_warp(op, cotangent):
+    """From the warp's matrix, which is what it makes of one lit pixel after another."""
+    count, height, width, _ = op.inputs[0].shape
+    lit = tf.tile(tf.reshape(tf.eye(height * width), [1, height, width, -1]), [count, 1, 1, 1])
+    matrix = tf.raw_ops.ImageProjectiveTransformV3(
+        images=lit,
+        transforms=op.inputs[1],
+        output_shape=op.inputs[2],
+        fill_value=0.0,
+        **{name: op.get_attr(name) for name in ("fill_mode", "interpolation")},
+    )
+    adjoint = tf.einsum("bijp,bijc->bpc", matrix, tf.cast(cotangent, "float32"))
+    return [tf.cast(tf.reshape(adjoint, op.inputs[0].shape), cotangent.dtype), None, None, None]
+
+
+def colors_by_differences(op, cotangent):
+    hsv, wide = (tf.cast(each, "float64") for each in (op.inputs[0], cotangent))
+    moved = lambda step: tf.reduce_sum(tf.image.hsv_to_rgb(hsv + step) * wide, -1)
+    slopes = [(moved(step) - moved(-step)) / 2e-7 for step in 1e-7 * np.eye(3)]
+    return tf.cast(tf.stack(slopes, -1), cotangent.dtype)
+
+
+@pytest.fixture
+def mended_stock(monkeypatch):
+    """Gives the stock tape the two rules that it has wrong or lacks. Ours uses neither."""
+    rules = {"ImageProjectiveTransformV3": transposed_warp, "HSVToRGB": colors_by_differences}
+    for name, rule in rules.items():
+        monkeypatch.setitem(ops._gradient_registry._registry[name], "type", rule)
+
+
 def errors(uses, policy, jit_compile):
     x, branches = keras.Input((1,), batch_size=4), [Branch(use, policy) for use in uses]
     keras.config.set_dtype_policy(policy)
@@ -59,8 +97,24 @@ def test_the_table_has_every_built_in_layer():
 @pytest.mark.cells
 @pytest.mark.parametrize("part", [*range(PARTS), "without XLA"])
 @pytest.mark.parametrize("policy", LIMITS)
+@pytest.mark.usefixtures("mended_stock")
 def test_a_step_matches_stock(policy, part):
     compiled = part != "without XLA"
     uses = [use for use in USES if (use.name not in WITHOUT_XLA) == compiled]
     found = errors(uses[part::PARTS] if compiled else uses, policy, compiled)
     assert {name: error for name, error in found.items() if not error < LIMITS[policy]} == {}
+
+
+@pytest.mark.cells
+@pytest.mark.parametrize("use", USES, ids=lambda use: use.name)
+def test_every_layer_has_forward_rules_that_are_its_pullbacks_transpose(use):
+    layer, inputs = use.build(), [tf.random.uniform((2, *shape), 0.125, 1) for shape in use.shapes]
+    with GradientTape(persistent=True) as tape:
+        tape.watch(inputs)
+        y = layer(inputs) if use.listed else layer(*inputs)
+    linear = Linearization.of(record_of(tape), [Leaf.of(y)], list(map(Leaf.of, inputs)))
+    assert forward.without_rule(linear.steps) is None
+    u, directions = normal(*y.shape), [normal(*x.shape, seed=1) for x in inputs]
+    dot = lambda a, b: 0 if a is None else np.sum(array(a) * array(b))
+    expected = sum(map(dot, linear.pull_back(u), directions))
+    assert dot(linear.push_forward(*directions)[0], u) == pytest.approx(expected, 1e-3, 1e-4)
