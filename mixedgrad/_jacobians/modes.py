@@ -1,5 +1,6 @@
 """Reverse and forward mode, and the choice between them."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -88,11 +89,10 @@ def _forward(linear: Linearization, limits: Limits, *, per_example: bool) -> Res
 def in_mode(linear: Linearization, mode: str, limits: Limits, *, per_example: bool) -> Results:
     """Each source's Jacobian as `Sweep` lays it out. "forward if valid" falls back to reverse."""
     if mode == "forward if valid":
-        try:
+        # If something is amiss beyond forward mode, reverse mode will raise it again.
+        with contextlib.suppress(LookupError, NotImplementedError, TypeError, ValueError):
             if forward.without_rule(linear.steps) is None:
                 return _forward(linear, limits, per_example=per_example)
-        except (LookupError, TypeError, ValueError):  # Whatever is amiss, reverse mode will say.
-            pass
     elif mode == "forward":
         try:
             return _forward(linear, limits, per_example=per_example)

@@ -52,9 +52,7 @@ elementwise("Tanh", _tanh, **_FROM_OUTPUT, curve_inputs=1, costly=True)
 elementwise("Sigmoid", _sigmoid, **_FROM_OUTPUT, curve_inputs=1, costly=True)
 elementwise("Softplus", lambda p: tf.sigmoid(p.x), curve_inputs=1, costly=True)
 elementwise("Softsign", lambda p: 1 / tf.square(1 + tf.abs(p.x)))
-elementwise(
-    "Tanh64", lambda p: tanh_slope(p.x), batching=None, replay=lambda _, xs: [tf.tanh(xs[0])]
-)
+elementwise("Tanh64", lambda p: tanh_slope(p.x), batching=None)
 
 
 def _silu(p: Point) -> tf.Tensor:

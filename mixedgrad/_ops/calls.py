@@ -99,7 +99,7 @@ def _prepared_call(op: Op, *cotangents: Adjoint) -> Any:
     name, skipped = op.node.attrs
     if op.walker.options.linear_only:
         for inner in graphs.nested_nodes([name]):
-            if "_gradient_op_type" in inner.attr or inner.op == "EagerPyFunc":
+            if graphs.overrides_gradient(inner) or inner.op == "EagerPyFunc":
                 raise NoForwardModeError(f"the called function {name} holds a custom gradient")
     backward = op.node.backward
     if not backward.outputs:

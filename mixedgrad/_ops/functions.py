@@ -44,7 +44,7 @@ elementwise(
 )
 elementwise(
     """Acosh Cosh Sinh Dawsn Digamma Erfinv Expint FresnelCos FresnelSin Lgamma Ndtri
-    BesselI0 BesselI0e BesselI1 BesselI1e BesselJ0 BesselJ1 BesselK0 BesselK0e BesselK1 BesselK1e
+    BesselI0 BesselI0e BesselI1e BesselJ0 BesselJ1 BesselK0 BesselK0e BesselK1 BesselK1e
     BesselY0 BesselY1""",
     borrowed(),
     **_BORROWED,
@@ -58,6 +58,14 @@ def _spence(p: Point) -> tf.Tensor:
     return tf.where(tf.abs(u) < 1e-3, series, tf.math.log(p.x) / -u)
 
 
+def _bessel_i1(p: Point) -> tf.Tensor:
+    """The same near 0, where TensorFlow 2.19 has a slope of 1 for 1/2."""
+    square = tf.square(p.x)
+    series = 1 / 2 + square * (3 / 16 + square * 5 / 384)
+    return tf.where(square < 1e-6, series, tf.math.bessel_i0(p.x) - p.result / p.x)
+
+
+elementwise("BesselI1", _bessel_i1, **_BORROWED)
 elementwise("Spence", _spence, steep=steepness.always)
 elementwise("Igamma Igammac", borrowed(0), borrowed(1), **_BORROWED)
 elementwise("Polygamma Zeta", None, borrowed(1), **_BORROWED)

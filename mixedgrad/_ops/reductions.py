@@ -118,7 +118,7 @@ def _log_add_exp(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     return top + tf.math.log(tf.exp(a - top) + tf.exp(b - top))
 
 
-# TensorFlow's rules divide by the input, and take the logarithm of the cotangent.
+# TensorFlow's rules are wrong at second order where an input, or a cotangent, is zero.
 _RUNNING: dict[str, Any] = {"saves": Saves.INPUTS, "axis": example_axis.along_given_axis}
 register("Cumprod", **equivalent(_running(tf.multiply, 1)), **_RUNNING)
 register("CumulativeLogsumexp", **equivalent(_running(_log_add_exp, -math.inf)), **_RUNNING)

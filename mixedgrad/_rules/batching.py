@@ -166,7 +166,7 @@ def call(op: tf.Operation, values: Sequence[Value], batch: Batch) -> list[Value]
     if op.type != "PartitionedCall":
         return None
     name = op.get_attr("f").name
-    if any("_gradient_op_type" in node.attr for node in graphs.nested_nodes([name])):
+    if any(map(graphs.overrides_gradient, graphs.nested_nodes([name]))):
         return None  # A copy of such an op would keep a rule that reads the original's tensors.
     graph = graphs.function_graph(name, [x.shape for x in op.inputs])
     if graphs.under_xla() or not graphs.must_compile(op):

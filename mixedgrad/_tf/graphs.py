@@ -168,6 +168,11 @@ def overridden_gradient(op: tf.Operation) -> str | None:
         return None
 
 
+def overrides_gradient(node: Any) -> bool:
+    """The same for a `NodeDef`."""
+    return "_gradient_op_type" in node.attr
+
+
 def function_definition(name: str) -> Any:
     return _context.context().get_function_def(name)
 
