@@ -138,7 +138,14 @@ row("l2_loss", nn.l2_loss, ("n",), loops=EXAMPLES)
 row("l2_normalize", lambda x: m.l2_normalize(x, 1), ("n", 4))
 row("cumsum", m.cumsum, ("n",), mixes=True)
 row("cumprod", lambda x: m.cumprod(x, 1), ("n", 3), **POSITIVE)
-row("cumulative_logsumexp", lambda x: m.cumulative_logsumexp(x, 1), ("n", 3), loops=EXAMPLES)
+# At -1 the cells would give it a zero cotangent, where the stock tape is no oracle.
+row(
+    "cumulative_logsumexp",
+    lambda x: m.cumulative_logsumexp(x, 1),
+    ("n", 3),
+    low=-0.9,
+    loops=EXAMPLES,
+)
 row("top_k", lambda x: m.top_k(x, 2)[0], (3, 5), loops=NOT_FORWARD)
 row("sort", tf.sort, (2, 5), loops=NOT_FORWARD)
 for name in ("sum", "mean", "max"):
@@ -477,4 +484,37 @@ row(
     lambda x, w: nn.depthwise_conv2d_backprop_input([rows_of(x), 2, 2, 1], w, x, [1] * 4, "SAME"),
     ("n", 2, 2, 2),
     (2, 2, 1, 2),
+)
+for name, kernel in (
+    ("conv2d", tf.raw_ops.Conv2DBackpropFilter),
+    ("depthwise", tf.raw_ops.DepthwiseConv2dNativeBackpropFilter),
+):
+    row(
+        f"{name} filter gradient",
+        lambda x, y, f=kernel: f(
+            input=x, filter_sizes=[2, 2, 1, 2], out_backprop=y, strides=[1] * 4, padding="VALID"
+        ),
+        (2, 3, 3, 1),
+        (2, 2, 2, 2),
+        loops=EXAMPLES if name == "conv2d" else (),
+        mixes=True,
+    )
+row(
+    "conv3d filter gradient",
+    lambda x, y: tf.raw_ops.Conv3DBackpropFilterV2(
+        input=x, filter_sizes=[1, 2, 2, 1, 2], out_backprop=y, strides=[1] * 5, padding="VALID"
+    ),
+    (2, 1, 3, 3, 1),
+    (2, 1, 2, 2, 2),
+    loops=EXAMPLES,
+)
+row(
+    "max_pool3d",
+    lambda x: nn.max_pool3d(x, 2, 2, "VALID"),
+    (2, 2, 2, 2, 1),
+    low=-8,
+    high=8,
+    dtype=tf.float32,
+    half=(tf.bfloat16,),
+    second_order=False,
 )

@@ -108,6 +108,12 @@ case(
 for name in ("bessel_i1", "bessel_i1e", "bessel_j1", "bessel_j0", "bessel_i0"):
     case(f"{name} at 0", getattr(m.special, name), [0.0, 0.6]) if name != "bessel_i1e" else None
 
+case(
+    "cumulative_logsumexp at a zero cotangent",
+    lambda x, w: m.cumulative_logsumexp(x) * w,
+    uniform(3),
+    [0, 1, 0],
+)
 case("moments", lambda x: list(nn.moments(x, [0])), ZEROS)
 
 # Ties.

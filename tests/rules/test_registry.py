@@ -1,7 +1,7 @@
 """Every entry's every capability is used by a row that passes, and every op has been swept."""
 
-import functools
 import pathlib
+import pickle
 
 import pytest
 import tensorflow as tf
@@ -14,9 +14,11 @@ from tests.support import STOCK_TAPE
 
 pytestmark = pytest.mark.cells
 CASES = sweep_table.CASES + keras_ops_table.CASES
+TABLE = ROWS + CASES
 name_of = lambda each: each.name
 
-# Ops that can't be one function of some tensors, and the test that runs each instead.
+# Ops that can't be one function of some tensors, and the test that runs each instead. cuDNN's
+# kernels need a GPU, so theirs only traces.
 ELSEWHERE = {
     "test_through_a_function_that_keras_makes_for_one_call": "Call",
     "test_convolutions_and_pooling_vectorize": "PartitionedCall StatefulPartitionedCall",
@@ -32,6 +34,7 @@ ELSEWHERE = {
     "test_stateful_loops_and_branches": "Assert Case If StatelessCase While",
     "test_version_1_control_flow_is_refused": "Enter Exit Merge NextIteration Switch",
     "test_a_custom_gradient_may_return_slices": "CustomGradient",
+    "test_by_a_variable_of_unknown_length": "VariableShape",
     "test_recompute": "Recompute",
     "test_cudnn": "CudnnRNN CudnnRNNV2 CudnnRNNV3",
 }
@@ -48,7 +51,6 @@ NOT_SWEPT = {
 }
 
 
-@functools.cache
 def run_row(row):
     """The capabilities that were used, and the types of the ops."""
     inputs = row.inputs(row.dtype)
@@ -63,7 +65,6 @@ def run_row(row):
     return used, types
 
 
-@functools.cache
 def run_case(case):
     inputs = case.inputs()
     with capabilities.noting_uses() as used:
@@ -76,20 +77,37 @@ def run_case(case):
         return used, capabilities.check_replay(case.function, inputs) if own else set()
 
 
+@pytest.fixture(scope="module")
+def once(tmp_path_factory, worker_id):
+    """Runs a row or a case, unless it has passed in this run, in any of its processes."""
+    base = tmp_path_factory.getbasetemp()
+    folder = base if worker_id == "master" else base.parent
+
+    def run(each):
+        path = folder / f"table_{TABLE.index(each)}.pickle"
+        if not path.exists():
+            draft = path.with_suffix(f".{worker_id}")
+            draft.write_bytes(pickle.dumps(run_case(each) if each in CASES else run_row(each)))
+            draft.replace(path)
+        return pickle.loads(path.read_bytes())
+
+    return run
+
+
 @pytest.mark.parametrize("row", ROWS, ids=name_of)
-def test_jacobians_replay_and_half_kernels(row):
-    run_row(row)
+def test_jacobians_replay_and_half_kernels(once, row):
+    once(row)
 
 
 @pytest.mark.parametrize("case", CASES, ids=name_of)
-def test_both_orders_and_forward_mode_match_differences(case):
-    run_case(case)
+def test_both_orders_and_forward_mode_match_differences(once, case):
+    once(case)
 
 
-def test_no_entry_or_capability_lacks_a_row():
-    results = [*map(run_row, ROWS), *map(run_case, CASES)]
+def test_no_entry_or_capability_lacks_a_row(once):
+    results = list(map(once, TABLE))
     used = set().union(*(used for used, _ in results))
-    used |= {(name, "cut") for name in (*test_state.CUTS, *test_state.ASSIGNMENTS, "VariableShape")}
+    used |= {(name, "cut") for name in (*test_state.CUTS, *test_state.ASSIGNMENTS)}
     elsewhere = " ".join(ELSEWHERE.values()).split()
     lacking = [
         (name, capability)
@@ -102,8 +120,8 @@ def test_no_entry_or_capability_lacks_a_row():
     assert [name for name in ELSEWHERE if f"def {name}" not in tests] == []
 
 
-def test_every_rule_in_tensorflows_registry_is_swept():
-    results = [*map(run_row, ROWS), *map(run_case, CASES)]
+def test_every_rule_in_tensorflows_registry_is_swept(once):
+    results = list(map(once, TABLE))
     seen = set(registry.ENTRIES).union(*(types for _, types in results))
     excused = tuple(" ".join(NOT_SWEPT.values()).split())
     unseen = [name for name in dir(tf.raw_ops) if stock.registered(name) and name not in seen]

@@ -1,16 +1,17 @@
+import functools
 import inspect
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.python.framework import ops
 
 from mixedgrad import GradientTape
 from mixedgrad._core import forward
 from mixedgrad._jacobians.linear import Linearization
 from mixedgrad._sources import Leaf
 from mixedgrad._tape import record_of
+from mixedgrad._tf.runtime import stock_tape_is_recording
 from tests.support import array, normal
 from tests.training.layer_table import FLOAT32_ONLY, USES, WITHOUT_A_GRADIENT, WITHOUT_XLA
 from tests.training.one_step import LIMITS, gradients_of_one_step, worst_error
@@ -46,34 +47,38 @@ class Branch(keras.Layer):
         return keras.ops.reshape(keras.ops.cast(result, "float32"), (4, -1)) + bypass
 
 
-def transposed_warp(op, cotangent):
+def transposed_warp(warp, images, cotangent, **options):
     """From the warp's matrix, which is what it makes of one lit pixel after another."""
-    count, height, width, _ = op.inputs[0].shape
+    count, height, width, _ = images.shape
     lit = tf.tile(tf.reshape(tf.eye(height * width), [1, height, width, -1]), [count, 1, 1, 1])
-    matrix = tf.raw_ops.ImageProjectiveTransformV3(
-        images=lit,
-        transforms=op.inputs[1],
-        output_shape=op.inputs[2],
-        fill_value=0.0,
-        **{name: op.get_attr(name) for name in ("fill_mode", "interpolation")},
+    matrix = warp(images=lit, **options | {"fill_value": 0.0})
+    return tf.reshape(
+        tf.einsum("bijp,bijc->bpc", matrix, tf.cast(cotangent, "float32")), images.shape
     )
-    adjoint = tf.einsum("bijp,bijc->bpc", matrix, tf.cast(cotangent, "float32"))
-    return [tf.cast(tf.reshape(adjoint, op.inputs[0].shape), cotangent.dtype), None, None, None]
 
 
-def colors_by_differences(op, cotangent):
-    hsv, wide = (tf.cast(each, "float64") for each in (op.inputs[0], cotangent))
-    moved = lambda step: tf.reduce_sum(tf.image.hsv_to_rgb(hsv + step) * wide, -1)
-    slopes = [(moved(step) - moved(-step)) / 2e-7 for step in 1e-7 * np.eye(3)]
-    return tf.cast(tf.stack(slopes, -1), cotangent.dtype)
+def colors_by_differences(convert, images, cotangent):
+    hsv, wide = (tf.cast(each, "float64") for each in (images, cotangent))
+    moved = lambda step: tf.reduce_sum(convert(hsv + step) * wide, -1)
+    return tf.stack([(moved(step) - moved(-step)) / 2e-7 for step in 1e-7 * np.eye(3)], -1)
 
 
 @pytest.fixture
 def mended_stock(monkeypatch):
-    """Gives the stock tape the two rules that it has wrong or lacks. Ours uses neither."""
-    rules = {"ImageProjectiveTransformV3": transposed_warp, "HSVToRGB": colors_by_differences}
-    for name, rule in rules.items():
-        monkeypatch.setitem(ops._gradient_registry._registry[name], "type", rule)
+    """Gives the stock tape, and only it, the two rules that it has wrong or lacks."""
+
+    def mended(op, rule, images, **options):
+        @tf.custom_gradient
+        def call(x):
+            return op(images=x, **options), lambda dy: tf.cast(rule(op, x, dy, **options), x.dtype)
+
+        return call(images) if stock_tape_is_recording() else op(images=images, **options)
+
+    for module, name, rule in (
+        (tf.raw_ops, "ImageProjectiveTransformV3", transposed_warp),
+        (tf.image, "hsv_to_rgb", colors_by_differences),
+    ):
+        monkeypatch.setattr(module, name, functools.partial(mended, getattr(module, name), rule))
 
 
 def errors(uses, policy, jit_compile):
