@@ -24,6 +24,7 @@ nav:
   - accelerators.md
   - training.md
   - bad-batches.md
+  - derivatives.md
   - jacobians.md
   - penalties.md
   - diagnostics.md
