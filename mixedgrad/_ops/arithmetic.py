@@ -202,6 +202,7 @@ def _add_many(op: Op, cotangent: Adjoint) -> list[Adjoint]:
     saves=Saves.SHAPES,
     scaled=carrying.added,
     forward=lambda op, x, bias: x if bias is None else linear(op, x, bias),
+    batching=batching.bias,
     axis=example_axis.along_last_axis,
 )
 def _bias_add(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
@@ -211,4 +212,4 @@ def _bias_add(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return [cotangent, tf.raw_ops.BiasAddGrad(out_backprop=cotangent, data_format=layout)]
 
 
-register("BiasAddGrad", forward=linear)
+register("BiasAddGrad", forward=linear, batching=batching.bias)

@@ -67,8 +67,12 @@ def _at_boundary(op: Op, cotangent: Adjoint, output: Any) -> Any:
 
 
 def _body(node: Node) -> tf.Graph:
-    name = node.attrs[0] if node.op is None else node.op.get_attr("f").name
-    return graphs.function_graph(name, [value.shape for value in node.inputs])
+    """The original if it is at hand, since a copy doesn't know the shapes of variables."""
+    if node.op is not None:
+        return graphs.called_graph(node.op)
+    if node.function is not None:
+        return node.function.graph
+    return graphs.function_graph(node.attrs[0], [value.shape for value in node.inputs])
 
 
 # A call has a forward rule, an axis and effects if the ops in its body do.

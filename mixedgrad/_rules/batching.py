@@ -122,6 +122,17 @@ def reshape(op: tf.Operation, values: Sequence[Value], batch: Batch) -> Rows | N
     return rows._replace(tensor=tf.reshape(rows.tensor, shape))
 
 
+def bias(op: tf.Operation, values: Sequence[Value], batch: Batch) -> Rows | None:
+    """TensorFlow's rules take channels that come first for the third axis from the end."""
+    rank = op.inputs[0].shape.rank
+    if op.get_attr("data_format") != b"NCHW" or rank is None:
+        return None
+    if op.type == "BiasAddGrad":
+        return Rows(tf.reduce_sum(on_axis(values[0], 0, batch), [1, *range(3, rank + 1)]))
+    x, shift = (on_axis(value, 0, batch) for value in values)
+    return Rows(x + tf.reshape(shift, as_vector([batch.rows, 1, -1, *[1] * (rank - 2)])))
+
+
 def per_image(*images: int, sizes: int | None = None) -> Callable[..., Rows | None]:
     """For an op on batches of `images`, whose input `sizes` may give the result's shape."""
 

@@ -182,6 +182,10 @@ def function_graph(name: str, shapes: Sequence[tf.TensorShape]) -> Any:
     return _importing.function_def_to_graph(function_definition(name), input_shapes=list(shapes))
 
 
+def called_graph(op: tf.Operation) -> Any:
+    return op.graph._get_function(op.get_attr("f").name).graph
+
+
 def call_by_name(name: str, inputs: Sequence[tf.Tensor], dtypes: Sequence[tf.DType]) -> Any:
     """Runs a function that is registered with the eager context."""
     return tf.raw_ops.StatefulPartitionedCall(

@@ -130,6 +130,13 @@ def test_norms_and_attention_do_not_keep_auto_from_forward_mode(run, forward_pas
     assert forward_passes == [1]
 
 
+def test_a_called_model_is_followed_like_its_ops(run):
+    model = keras.Sequential([keras.Input((2,)), layers.Dense(8, "tanh"), layers.Reshape((2, 4))])
+    called, x = tf.function(lambda x: model(x), autograph=False), normal(3, 2)
+    found = run(lambda x: jacobian(called, x, "batch_jacobian", mode="forward"), x)
+    assert_close(found, stock(model, x, "batch_jacobian"))
+
+
 def test_many_sources_share_one_sweep(run, forward_passes):
     sources = [tf.Variable(1.0), tf.Variable([2.0, 3], dtype="float64"), tf.Variable([[4.0]])]
 

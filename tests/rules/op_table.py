@@ -518,3 +518,6 @@ row(
     half=(tf.bfloat16,),
     second_order=False,
 )
+row(
+    "bias_add with channels first", lambda x, b: nn.bias_add(x, b, "NCDHW"), ("n", 2, 2, 1, 2), (2,)
+)
