@@ -13,6 +13,7 @@ from mixedgrad._rules.broadcasting import broadcast_axes
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._rules.scaled import Bounds, Scaled, times
+from mixedgrad._rules.steepness import known_value
 from mixedgrad._rules.stock import stock
 from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, shape_of
@@ -113,6 +114,9 @@ def times_a_number(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
     number = op.inputs[index]
     if op.needs[index] or static_dims(number) != () or not op.walker.options.rescale:
         return None
+    known = known_value(number)
+    if known is None or not 0 < abs(float(known)) < math.inf:
+        return None  # An infinite unit would make NaNs of a dead branch's zeros.
     # The unit would hide the number from an outer tape's range, but not from its derivative.
     factor = cast(number, tf.float32)
     unit = cotangent.unit * factor if op.type == "Mul" else cotangent.unit / factor

@@ -21,7 +21,7 @@ from mixedgrad._rules.declared import declared, stored
 from mixedgrad._rules.elementwise import Point
 from mixedgrad._rules.node import Node
 from mixedgrad._rules.op import Op
-from mixedgrad._rules.products import guarded
+from mixedgrad._rules.products import guarded, guarded_both_ways
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._rules.scaled import Scaled
 from mixedgrad._rules.walker import Adjoint
@@ -142,6 +142,22 @@ def _slope(op: Op, dtype: tf.DType, after: tf.Tensor) -> tf.Tensor:
     return declared(value, curve, [x], op.walker)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Product:
+    def pull_back(self, op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+        values, slope = op.widened([cotangent]).inputs
+        return [guarded(cotangent, slope), guarded_both_ways(cotangent, values)]
+
+
+def _half_product(op: Op, values: tf.Tensor, slope: tf.Tensor) -> tf.Tensor:
+    """`guarded`, for which a GPU has no bfloat16 kernel."""
+    if values.dtype != tf.bfloat16:
+        return guarded(values, slope)
+    zero = tf.zeros([], values.dtype)
+    product = tf.where(tf.equal(values, zero), zero, values * slope)
+    return declared(product, _Product(), [values, slope], op.walker)
+
+
 def pull_back(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return [guarded(cotangent, _slope(op, tf.float32, cotangent))]
 
@@ -153,7 +169,7 @@ def pull_back_scaled(op: Op, cotangent: Scaled) -> list[Adjoint]:
         wide = guarded(widen(values), _slope(op, tf.float32, values))
         return [Scaled(wide, unit, cotangent.kernels)]
     if not xla.is_available():
-        return [cotangent.with_values(guarded(values, _slope(op, values.dtype, values)))]
+        return [cotangent.with_values(_half_product(op, values, _slope(op, values.dtype, values)))]
     slope = _slope(op, tf.float32, values)
     if cotangent.fitted:
         # With no barrier, the forward kernel finds this as it goes.

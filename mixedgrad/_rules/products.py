@@ -25,8 +25,8 @@ def is_seen_finite(tensor: Any) -> bool:
 
 def guarded(vector: tf.Tensor, slope: Any, name: str | None = None) -> tf.Tensor:
     """`vector * slope`, and zero where `vector` is."""
-    # TensorFlow's rule for the kernel forgets to conjugate, and a GPU has none for bfloat16.
-    if vector.dtype.is_complex or vector.dtype == tf.bfloat16:
+    # TensorFlow's rule for the kernel forgets to conjugate.
+    if vector.dtype.is_complex:
         product = vector * slope
         poisoned = tf.equal(vector, 0) & tf.not_equal(product, product)
         return tf.where(poisoned, tf.zeros([], vector.dtype), product)

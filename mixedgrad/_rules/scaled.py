@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from mixedgrad._dtypes import widen
-from mixedgrad._rules.products import guarded
 from mixedgrad._rules.walker import Adjoint
 
 
@@ -50,10 +49,7 @@ class Scaled:
 
 
 def times(tensor: Any, factor: Any) -> Any:
-    """A unit may be infinite, after a division by zero in a branch that wasn't taken."""
-    if isinstance(factor, float):
-        return tensor if factor == 1 else tensor * factor
-    return guarded(tensor, factor)
+    return tensor if isinstance(factor, float) and factor == 1 else tensor * factor
 
 
 def unscaled(adjoint: Adjoint) -> Adjoint:
