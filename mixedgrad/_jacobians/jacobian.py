@@ -124,9 +124,11 @@ def _in_best_mode(linear: Linearization, request: Request) -> Sequence[tf.Tensor
     if request.mode != "auto":
         return compute(linear, request)
     if modes.forward_is_best(linear, per_example=request.per_example):
-        results = compute(linear, dataclasses.replace(request, mode="forward if valid"))
-        if modes.can_stand_for_reverse(results):
-            return results
+        # A device may lack a kernel for an op in float32, or on many rows.
+        with contextlib.suppress(tf.errors.OpError):
+            results = compute(linear, dataclasses.replace(request, mode="forward if valid"))
+            if modes.can_stand_for_reverse(results):
+                return results
     return compute(linear, dataclasses.replace(request, mode="reverse"))
 
 

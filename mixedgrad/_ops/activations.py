@@ -58,7 +58,7 @@ elementwise("Tanh64", lambda p: tanh_slope(p.x), batching=None)
 def _silu(p: Point) -> tf.Tensor:
     logits = p.x * p.y
     gate = tf.sigmoid(logits)
-    # Beside 1, float32 can't tell the two apart.
+    # `1 - gate` loses the tail, but in float32 that is lost beside `gate` in any case.
     return gate + logits * (sigmoid_slope(logits) if p.x.dtype == tf.float64 else gate * (1 - gate))
 
 

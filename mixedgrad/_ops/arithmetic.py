@@ -77,14 +77,14 @@ elementwise(
     *(_over_divisor, lambda p: -p.x / p.y / p.y),
     scaled=carrying.times_a_number,
     curve_inputs=1,
-    steep=steepness.at_zero(1),
+    steep=steepness.by_divisor,
     remedy=DIVISION,
 )
 elementwise(
     "Inv Reciprocal",
     lambda p: -tf.square(p.result),
     saves=Saves.OUTPUTS,
-    steep=steepness.at_zero(),
+    steep=steepness.at_zero,
     remedy=DIVISION,
 )
 
@@ -150,13 +150,13 @@ elementwise(
     remedy=ROOT,
 )
 elementwise(
-    "Sqrt", lambda p: 0.5 / p.result, saves=Saves.OUTPUTS, steep=steepness.at_zero(), remedy=ROOT
+    "Sqrt", lambda p: 0.5 / p.result, saves=Saves.OUTPUTS, steep=steepness.at_zero, remedy=ROOT
 )
 elementwise(
     "Rsqrt",
     lambda p: -0.5 * p.result * tf.square(p.result),
     saves=Saves.OUTPUTS,
-    steep=steepness.at_zero(),
+    steep=steepness.at_zero,
     remedy=ROOT,
 )
 

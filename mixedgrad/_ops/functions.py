@@ -23,7 +23,7 @@ elementwise(
     remedy="Subtract the maximum first, or use softmax, softplus or reduce_logsumexp.",
 )
 elementwise("Expm1", lambda p: tf.exp(p.x), steep=steepness.always)
-elementwise("Log", lambda p: tf.math.reciprocal(p.x), steep=steepness.at_zero(), remedy=_LOGARITHM)
+elementwise("Log", lambda p: tf.math.reciprocal(p.x), steep=steepness.at_zero, remedy=_LOGARITHM)
 elementwise("Log1p", lambda p: 1 / (1 + p.x), steep=steepness.always, remedy=_LOGARITHM)
 elementwise("Sin", lambda p: tf.cos(p.x))
 elementwise("Cos", lambda p: -tf.sin(p.x))

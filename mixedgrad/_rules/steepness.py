@@ -1,6 +1,5 @@
 """Telling from a graph that an op stays away from the point where its slope is infinite."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -49,6 +48,11 @@ def always(step: Step) -> bool:
     return True
 
 
-def at_zero(index: int = 0) -> Callable[[Step], bool]:
-    """For an op whose slope is infinite where this input is zero."""
-    return lambda step: step.needs[index] and _sign(step.node.inputs[index]) != _POSITIVE
+def at_zero(step: Step) -> bool:
+    return _sign(step.node.inputs[0]) != _POSITIVE
+
+
+def by_divisor(step: Step) -> bool:
+    """Even a constant divisor of zero makes the slope by the dividend infinite."""
+    known = known_value(step.node.inputs[1])
+    return _sign(step.node.inputs[1]) != _POSITIVE if known is None else not known.all()

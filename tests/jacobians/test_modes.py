@@ -86,6 +86,21 @@ def test_auto_equals_reverse_at_zeros_and_infinite_slopes(run_without_xla, seed)
     np.testing.assert_allclose(auto, reverse, rtol=1e-5, atol=1e-6)
 
 
+def test_auto_equals_reverse_behind_a_division_by_zero(run):
+    function = lambda x, divisor: tf.tile(tf.tanh(x / divisor), [2])
+    found = run(mg.jacobian(function), tf.ones(2), tf.constant([0.0, 1]))
+    assert_close(found, [[0, 0], [0, 1 - np.tanh(1) ** 2]] * 2)
+
+
+def test_auto_falls_back_when_forward_mode_fails(run, monkeypatch):
+    def fail(*_):
+        raise ValueError
+
+    monkeypatch.setattr(forward, "by_rules", fail)
+    found = run(mg.jacobian(lambda x: tf.stack([x, 7 * x, x * x])), tf.constant(3.0))
+    assert_close(found, [1, 7, 6])
+
+
 ACTIVATIONS = sorted(
     name
     for name in dir(keras.activations)
