@@ -63,9 +63,16 @@ def colors_by_differences(convert, images, cotangent):
     return tf.stack([(moved(step) - moved(-step)) / 2e-7 for step in 1e-7 * np.eye(3)], -1)
 
 
+def in_float32(convert, images, cotangent):
+    with tf.GradientTape() as tape:
+        tape.watch(wide := tf.cast(images, "float32"))
+        converted = convert(wide)
+    return tape.gradient(converted, wide, tf.cast(cotangent, "float32"))
+
+
 @pytest.fixture
 def mended_stock(monkeypatch):
-    """Gives the stock tape, and only it, the two rules that it has wrong or lacks."""
+    """Gives the stock tape, and only it, the rules that it has wrong, lacks, or overflows in."""
 
     def mended(op, rule, images, **options):
         @tf.custom_gradient
@@ -77,6 +84,7 @@ def mended_stock(monkeypatch):
     for module, name, rule in (
         (tf.raw_ops, "ImageProjectiveTransformV3", transposed_warp),
         (tf.image, "hsv_to_rgb", colors_by_differences),
+        (tf.image, "rgb_to_hsv", in_float32),
     ):
         monkeypatch.setattr(module, name, functools.partial(mended, getattr(module, name), rule))
 
