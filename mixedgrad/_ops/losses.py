@@ -40,7 +40,7 @@ def _tangents(op: Op, logits: tf.Tensor | None, labels: tf.Tensor | None) -> lis
 
 
 def _pullback(op: Op, by_loss: tf.Tensor, by_slope: tf.Tensor | None) -> list[Adjoint]:
-    wide, weights = op.widened([by_loss]), by_loss[:, None]
+    wide, weights = op.widened([by_loss]), tf.expand_dims(by_loss, -1)
     logits = guarded(weights, _by_logits(wide)) if op.needs[0] else None
     labels = guarded(weights, -tf.nn.log_softmax(wide.inputs[0])) if op.needs[1] else None
     if by_slope is not None:

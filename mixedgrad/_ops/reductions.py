@@ -49,7 +49,7 @@ def _sum(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
             gone = {int(axis) % len(dims) for axis in axes.flat if dims}
             count = math.prod(shape[axis] if dims[axis] is None else dims[axis] for axis in gone)
         spread /= tf.cast(count, cotangent.dtype)
-    return [tf.broadcast_to(spread, as_vector(shape)), None]
+    return [tf.raw_ops.BroadcastTo(input=spread, shape=as_vector(shape)), None]
 
 
 def _summed(op: Op, terms: tf.Tensor) -> tf.Tensor:

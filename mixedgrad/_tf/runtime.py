@@ -111,8 +111,11 @@ def remove_op_callback(callback: Callable[..., None]) -> None:
 
 def eager_attr(op_type: str, attrs: Sequence[Any], name: str) -> Any:
     """Reads an attribute from an eager op's flat list of names and values, as a graph op would."""
-    if dict(zip(attrs[::2], attrs[1::2], strict=True)).get(name) is None:
+    value = dict(zip(attrs[::2], attrs[1::2], strict=True)).get(name)
+    if value is None:
         return op_defs.default(op_type, name)
+    if isinstance(value, bool | float):  # Converting one would take longer than a small op.
+        return value
     return _backprop._MockOp(attrs, None, None, op_type, None).get_attr(name)
 
 

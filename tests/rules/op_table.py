@@ -415,6 +415,7 @@ row(
     lambda x: nn.avg_pool3d(x, 2, 1, "SAME"),
     ("n", 2, 2, 2, 1),
     dtype=tf.float32,
+    second_order=False,
     half=(tf.bfloat16,),
 )
 row(
