@@ -2,7 +2,17 @@ import argparse
 import importlib
 import pathlib
 
-PARTS = ("accelerator", "accuracy", "cost", "guards", "jacobians", "penalties", "spikes", "startup")
+PARTS = (
+    "accelerator",
+    "accuracy",
+    "cost",
+    "growth",
+    "guards",
+    "jacobians",
+    "penalties",
+    "spikes",
+    "startup",
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
