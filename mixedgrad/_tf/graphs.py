@@ -14,10 +14,13 @@ import tensorflow as tf
 from mixedgrad._tf.patches import Patch
 from mixedgrad._tf.private import private, require_attribute
 
-_context = private("tensorflow.python.eager.context", "Context.get_function_def")
+_context = private(
+    "tensorflow.python.eager.context", "Context.get_function_def", "Context.invoking_op_callbacks"
+)
 _concrete = private(
     "tensorflow.python.eager.polymorphic_function.concrete_function",
     "ConcreteFunction.from_func_graph",
+    "ConcreteFunction._get_gradient_function",
     "_DelayedRewriteGradientFunctions._rewrite_forward_and_call_backward",
 )
 private("tensorflow.python.eager.polymorphic_function.polymorphic_function", "Function._clone")
@@ -33,6 +36,8 @@ _full_type = private("tensorflow.core.framework.full_type_pb2", "TFT_OPTIONAL")
 _pfor = private(
     "tensorflow.python.ops.parallel_for.pfor",
     "PFor",
+    "WrappedTensor",
+    "wrap",
     "_PforInput",
     "_create_op",
     "_pfor_converter_registry",

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from mixedgrad._tf import op_defs
 from mixedgrad._tf.patches import Patch
-from mixedgrad._tf.private import private, require_attribute
+from mixedgrad._tf.private import private
 
 _pywrap = private(
     "tensorflow.python.pywrap_tfe",
@@ -18,7 +18,12 @@ _pywrap = private(
     "TFE_Py_TapeSetIsStopped",
 )
 _backprop = private("tensorflow.python.eager.backprop", "_MockOp", "GradientTape")
-_context = private("tensorflow.python.eager.context", "context", "Context.add_op_callback")
+_context = private(
+    "tensorflow.python.eager.context",
+    "context",
+    "Context.add_op_callback",
+    "Context.remove_op_callback",
+)
 _execute = private("tensorflow.python.eager.execute", "must_record_gradient", "record_gradient")
 _record = private(
     "tensorflow.python.eager.record", "record_operation", "record_operation_backprop_only"
@@ -39,7 +44,7 @@ _composite = private(
     "replace_flat_tensors_for_gradients",
 )
 
-require_attribute(tf.__internal__.EagerTensor, "_shape_tuple")
+private("tensorflow", "__internal__.EagerTensor._id", "__internal__.EagerTensor._shape_tuple")
 
 StockTape = _backprop.GradientTape
 ResourceVariable = _variables.BaseResourceVariable
