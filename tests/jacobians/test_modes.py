@@ -123,6 +123,7 @@ def test_every_activation_and_loss_has_forward_rules(forward_passes):
             extra = {"q": 0.5} if "generalized" in name else {}
             labels = tf.constant([1, 3]) if extra else labels
             results.append(getattr(keras.losses, name)(labels, tf.sigmoid(x), **extra))
+        results.append(keras.losses.circle(tf.constant([0, 0, 1, 1]), tf.reshape(x, [4, 2]) / 9))
         for name in ("binary", "categorical"):
             results.append(getattr(keras.losses, f"{name}_crossentropy")(tf.eye(2, 4), x, True))
         return tf.concat([tf.reshape(each, [-1]) for each in results], 0)
