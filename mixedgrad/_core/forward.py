@@ -89,3 +89,16 @@ def by_transposing(
 
     tangents = type(walk)(walk.options).vjp(pulled_back, probes)[1](reached)
     return [None if each is None else tf.convert_to_tensor(each) for each in tangents]
+
+
+def push(
+    walk: Any,
+    steps: Sequence[Step],
+    seeds: Mapping[Any, tf.Tensor],
+    targets: Sequence[Any],
+    like: Sequence[tuple[Any, tf.DType]],
+) -> list[tf.Tensor | None]:
+    """By forward rules if every op has one, and else by transposing the pullback."""
+    if without_rule(steps) is None:
+        return by_rules(walk, steps, seeds, targets)
+    return by_transposing(walk, steps, seeds, targets, like)

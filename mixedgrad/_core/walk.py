@@ -168,9 +168,7 @@ class Walk:
         outputs, path = self._record(function, sources)
         steps, targets, keys = path()
         seeds = {k: t for k, t in zip(keys, tangents, strict=True) if k is not None}
-        if forward.without_rule(steps) is None:
-            return forward.by_rules(self, steps, seeds, targets)
-        return forward.by_transposing(self, steps, seeds, targets, [(y, y.dtype) for y in outputs])
+        return forward.push(self, steps, seeds, targets, [(y, y.dtype) for y in outputs])
 
     def transposed(self, step: Step, tangents: Sequence[Any]) -> list[tf.Tensor | None]:
         node = step.node

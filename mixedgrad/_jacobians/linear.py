@@ -57,13 +57,10 @@ class Linearization:
         return [None if adjoint is None else tf.convert_to_tensor(adjoint) for adjoint in adjoints]
 
     def push_forward(self, *tangents: tf.Tensor | None) -> list[tf.Tensor | None]:
-        """By forward rules if every op has one, and else by transposing the pullback."""
         seeds: dict[int, tf.Tensor] = {}
         for source, tangent in zip(self.sources, tangents, strict=True):
             if source.key is not None and tangent is not None:
                 seeds[source.key] = seeds[source.key] + tangent if source.key in seeds else tangent
         keys = [target.key for target in self.targets]
-        if forward.without_rule(self.steps) is None:
-            return forward.by_rules(self.walk, self.steps, seeds, keys)
         like = [(target.tensor, target.dtype) for target in self.targets]
-        return forward.by_transposing(self.walk, self.steps, seeds, keys, like)
+        return forward.push(self.walk, self.steps, seeds, keys, like)

@@ -135,14 +135,18 @@ elementwise(
 )
 
 
-def _softmax_product(op: Op, vector: tf.Tensor) -> tf.Tensor:
+def through_softmax(shares: tf.Tensor, vector: tf.Tensor) -> tf.Tensor:
     """The Jacobian is symmetric, so this serves both ways."""
+    return (vector - tf.reduce_sum(vector * shares, -1, keepdims=True)) * shares
+
+
+def _softmax_product(op: Op, vector: tf.Tensor) -> tf.Tensor:
     shares = op.widened([vector]).outputs[0]
     if op.outputs[0].dtype in HALF:
         # Making the rounded probabilities sum to 1 again recovers the largest from the small ones,
         # and spares keeping the logits.
         shares /= tf.reduce_sum(shares, -1, keepdims=True)
-    return (vector - tf.reduce_sum(vector * shares, -1, keepdims=True)) * shares
+    return through_softmax(shares, vector)
 
 
 def _log_softmax_tangent(op: Op, tangent: tf.Tensor) -> tf.Tensor:

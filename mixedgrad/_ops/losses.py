@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from mixedgrad._ops.activations import through_softmax
 from mixedgrad._rules import example_axis
 from mixedgrad._rules.broadcasting import unbroadcast
 from mixedgrad._rules.op import Op
@@ -12,11 +13,6 @@ from mixedgrad._rules.products import guarded
 from mixedgrad._rules.registry import Takes, register
 from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, shape_of
-
-
-def _through_softmax(op: Op, vector: tf.Tensor) -> tf.Tensor:
-    shares = tf.nn.softmax(op.inputs[0])
-    return shares * (vector - tf.reduce_sum(vector * shares, -1, keepdims=True))
 
 
 def _by_logits(op: Op) -> tf.Tensor:
@@ -31,7 +27,7 @@ def _tangents(op: Op, logits: tf.Tensor | None, labels: tf.Tensor | None) -> lis
     wide, losses, slopes = op.widened(), [], []
     if logits is not None:
         losses.append(guarded(logits, _by_logits(wide)))
-        slopes.append(_through_softmax(wide, logits))
+        slopes.append(through_softmax(tf.nn.softmax(wide.inputs[0]), logits))
     if labels is not None:
         losses.append(guarded(labels, -tf.nn.log_softmax(wide.inputs[0])))
         slopes.append(-labels)
@@ -44,7 +40,11 @@ def _pullback(op: Op, by_loss: tf.Tensor, by_slope: tf.Tensor | None) -> list[Ad
     logits = guarded(weights, _by_logits(wide)) if op.needs[0] else None
     labels = guarded(weights, -tf.nn.log_softmax(wide.inputs[0])) if op.needs[1] else None
     if by_slope is not None:
-        logits = None if logits is None else logits + _through_softmax(wide, by_slope)
+        logits = (
+            None
+            if logits is None
+            else logits + through_softmax(tf.nn.softmax(wide.inputs[0]), by_slope)
+        )
         labels = None if labels is None else labels - by_slope
     if op.inputs[1].dtype.is_integer:
         return [logits, None]

@@ -25,29 +25,43 @@ from mixedgrad._shapes import as_vector, shape_of, size_of
 from mixedgrad._tf.runtime import static_dims
 
 
+def _reduced_axes(op: Op) -> set[int] | None:
+    """`None` if only a run can tell."""
+    dims, axes = static_dims(op.inputs[0]), tf.get_static_value(op.inputs[1])
+    if dims is None or axes is None:
+        return None
+    return {int(axis) % len(dims) for axis in axes.flat if dims}
+
+
+def _lengths(value: Any, shape: Any) -> list[Any]:
+    """Each dimension, as a number where it is known."""
+    return [
+        shape[axis] if dim is None else dim for axis, dim in enumerate(static_dims(value) or ())
+    ]
+
+
 def _spread(op: Op, reduced: tf.Tensor) -> tf.Tensor:
     """A tensor shaped like the result, with the reduced axes back at length 1."""
-    dims, axes = static_dims(op.inputs[0]), tf.get_static_value(op.inputs[1])
-    shape = shape_of(op.inputs[0])
-    if dims is None or axes is None:
+    gone, shape = _reduced_axes(op), shape_of(op.inputs[0])
+    if gone is None:
         rank, given = tf.size(shape), tf.reshape(tf.cast(op.inputs[1], tf.int32), [-1, 1])
-        gone = tf.reduce_any(tf.equal(given % tf.maximum(rank, 1), tf.range(rank)), 0)
-        return tf.reshape(reduced, tf.where(gone, 1, as_vector(shape)))
-    gone = {int(axis) % max(len(dims), 1) for axis in axes.flat}
-    kept = [1 if axis in gone else shape[axis] if d is None else d for axis, d in enumerate(dims)]
-    return tf.reshape(reduced, as_vector(kept))
+        is_gone = tf.reduce_any(tf.equal(given % tf.maximum(rank, 1), tf.range(rank)), 0)
+        return tf.reshape(reduced, tf.where(is_gone, 1, as_vector(shape)))
+    lengths = enumerate(_lengths(op.inputs[0], shape))
+    return tf.reshape(reduced, as_vector([1 if axis in gone else n for axis, n in lengths]))
 
 
 @rule("Sum", "Mean", saves=Saves.SHAPES, forward=linear, axis=example_axis.reduction)
 def _sum(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
-    dims, axes = static_dims(op.inputs[0]), tf.get_static_value(op.inputs[1])
     shape, spread = shape_of(op.inputs[0]), _spread(op, cotangent)
     if op.type == "Mean":
-        if dims is None or axes is None:
+        gone = _reduced_axes(op)
+        if gone is None:
             count = size_of(as_vector(shape)) // tf.maximum(tf.size(spread), 1)
         else:
-            gone = {int(axis) % len(dims) for axis in axes.flat if dims}
-            count = math.prod(shape[axis] if dims[axis] is None else dims[axis] for axis in gone)
+            count = math.prod(
+                n for axis, n in enumerate(_lengths(op.inputs[0], shape)) if axis in gone
+            )
         spread /= tf.cast(count, cotangent.dtype)
     return [tf.raw_ops.BroadcastTo(input=spread, shape=as_vector(shape)), None]
 
