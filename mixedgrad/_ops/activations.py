@@ -19,7 +19,7 @@ from mixedgrad._rules import (
 from mixedgrad._rules.elementwise import Point, borrowed, elementwise, where
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import guarded, guarded_both_ways, is_seen_finite
-from mixedgrad._rules.registry import Saves, register
+from mixedgrad._rules.registry import Rerun, Saves, register
 
 _FROM_OUTPUT: dict[str, Any] = {"saves": Saves.OUTPUTS, "saves_in_half": Saves.INPUTS}
 
@@ -159,6 +159,7 @@ register(
     forward=_softmax_product,
     saves=Saves.OUTPUTS,
     scaled=carrying.softmax,
+    rerun=Rerun.FUSED,
     axis=example_axis.along_last_axis,
 )
 register(

@@ -19,7 +19,7 @@ from mixedgrad._rules.linear import linear
 from mixedgrad._rules.node import Step
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import BOTH_WAYS, guarded_both_ways
-from mixedgrad._rules.registry import Saves, Takes, register, rule
+from mixedgrad._rules.registry import Rerun, Saves, Takes, register, rule
 from mixedgrad._rules.walker import Adjoint
 
 # No quotation marks in a remedy: an assertion in a graph would print them with backslashes.
@@ -53,7 +53,12 @@ elementwise(
     lambda p: where((p.x >= p.y) & (p.x > p.inputs[2])),
     batching=None,  # Its kernel broadcasts only scalars.
 )
-register("Select", forward=linear, axis=example_axis.elementwise)
+register("Select", forward=linear, axis=example_axis.elementwise, rerun=Rerun.FUSED)
+register(
+    *("Greater", "GreaterEqual", "Less", "LessEqual", "LogicalAnd", "LogicalNot", "LogicalOr"),
+    rerun=Rerun.FUSED,
+)
+register("Equal", "NotEqual", rerun=Rerun.NEVER)
 
 
 def _distance(sign: int) -> Callable[[Point], tf.Tensor]:
@@ -191,6 +196,7 @@ def _sum_of_tangents(op: Op, *tangents: tf.Tensor | None) -> tf.Tensor:
     saves=Saves.SHAPES,
     scaled=carrying.unchanged,
     forward=_sum_of_tangents,
+    rerun=Rerun.FUSED,
     axis=example_axis.elementwise,
 )
 def _add_many(op: Op, cotangent: Adjoint) -> list[Adjoint]:
@@ -203,6 +209,7 @@ def _add_many(op: Op, cotangent: Adjoint) -> list[Adjoint]:
     scaled=carrying.added,
     forward=lambda op, x, bias: x if bias is None else linear(op, x, bias),
     batching=batching.bias,
+    rerun=Rerun.FUSED,
     axis=example_axis.along_last_axis,
 )
 def _bias_add(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:

@@ -56,11 +56,20 @@ def _contraction(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return _in_float32(op.widened([cotangent]), cotangent)
 
 
+def _terms(op: Op) -> list[int | None]:
+    reading = forms.read(op)
+    if reading is None:
+        return [None]
+    axes = reading.form.term_axes(reading.slot)
+    return [op.inputs[reading.inputs[slot]].shape[axis] for slot, axis in axes]
+
+
 _FORM: dict[str, Any] = {
     "pullback": _contraction,
     "saves": Saves.INPUTS,
     "scaled": _in_half_kernels,
     "forward": multilinear,
+    "terms": _terms,
 }
 register("MatMul", **_FORM, batching=batching.matrix_product, axis=example_axis.matrix_product)
 register("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", **_FORM, axis=example_axis.matrix_product)

@@ -3,13 +3,14 @@
 Any other op that lies between a source and a target needs a rule, or the walk raises.
 """
 
-from mixedgrad._rules.registry import register
+from mixedgrad._rules.registry import Rerun, register
 
 register(
     *("Ceil", "Floor", "FloorDiv", "Rint", "Round", "TruncateDiv"),
     cut="it is not differentiable. Give it a rule with tf.custom_gradient.",
+    rerun=Rerun.NEVER,
 )
-register("StopGradient", cut="stop_gradient makes its result a constant.")
+register("StopGradient", cut="stop_gradient makes its result a constant.", rerun=Rerun.VIEW)
 for _name in ("ArgMax", "ArgMin"):
     register(
         _name,

@@ -19,7 +19,7 @@ from mixedgrad._rules.elementwise import CurvePart, where
 from mixedgrad._rules.linear import linear, unchanged
 from mixedgrad._rules.node import Node
 from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Saves, Takes, register, rule
+from mixedgrad._rules.registry import Rerun, Saves, Takes, register, rule
 from mixedgrad._rules.stock import stock
 from mixedgrad._rules.walker import Adjoint
 from mixedgrad._rules.zeros import dense_or_zeros
@@ -29,13 +29,13 @@ from mixedgrad._tf import graphs, xla
 # TensorFlow's rules for these read no more than the shape of a floating input, so they run on a
 # float32 cotangent as they are.
 _STOCK: dict[str, Any] = {"pullback": stock, "saves": Saves.INPUTS, "forward": linear}
-_MOVES: dict[str, Any] = {"scaled": carrying.moved, "forward": linear}
+_MOVES: dict[str, Any] = {"scaled": carrying.moved, "forward": linear, "rerun": Rerun.FUSED}
 
 register("ConcatV2", "ReverseV2", **_STOCK | _MOVES, axis=example_axis.along_given_axis)
 register("Pad", **_STOCK | _MOVES, axis=example_axis.pad)
 register("MirrorPad", **_STOCK, axis=example_axis.pad)
 register("StridedSlice", **_STOCK | _MOVES, axis=example_axis.strided_slice)
-register("Tile", **_STOCK)
+register("Tile", **_STOCK, rerun=Rerun.FUSED)
 register("GatherV2", **_STOCK, axis=example_axis.gather, indices=1)
 register("GatherNd", **_STOCK, indices=1)
 register("Pack", pullback=stock, saves=Saves.SHAPES, **_MOVES, axis=example_axis.pack)
@@ -43,6 +43,7 @@ register("Unpack", pullback=stock, saves=Saves.SHAPES, forward=linear, axis=exam
 register(
     "Split",
     "SplitV",
+    rerun=Rerun.FUSED,
     pullback=stock,
     saves=Saves.SHAPES,
     forward=linear,
@@ -82,12 +83,18 @@ register("PadV2", **_STOCK | {"pullback": _with_filler}, axis=example_axis.pad)
 register("MatrixDiagV3", "MatrixDiagPartV3", **_STOCK | {"pullback": _with_filler})
 
 
-@rule("BroadcastTo", saves=Saves.SHAPES, forward=linear, axis=example_axis.elementwise)
+@rule(
+    "BroadcastTo",
+    saves=Saves.SHAPES,
+    forward=linear,
+    axis=example_axis.elementwise,
+    rerun=Rerun.FUSED,
+)
 def _broadcast_to(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return [unbroadcast(cotangent, op.inputs[0], op.outputs[0]), None]
 
 
-@rule("Fill", saves=Saves.SHAPES, forward=linear)
+@rule("Fill", saves=Saves.SHAPES, forward=linear, rerun=Rerun.FUSED)
 def _fill(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return [None, tf.reduce_sum(cotangent)]
 
@@ -122,6 +129,7 @@ register(
     **_ELEMENTWISE,
     scaled=carrying.unchanged,
     curve=CurvePart([1], costly=False),
+    rerun=Rerun.VIEW,
 )
 register("ReadVariableOp", pullback=_identity, **_COPY, only_reads=True)
 register("_EagerConst", pullback=_identity, **_COPY, replay=lambda _, inputs: inputs)
@@ -134,11 +142,12 @@ register(
     **_COPY,
     axis=example_axis.elementwise,
     only_reads=True,
+    rerun=Rerun.VIEW,
 )
 register("CheckNumerics", "CheckNumericsV2", forward=unchanged, only_reads=True)
 
 
-@rule("IdentityN", **_COPY)
+@rule("IdentityN", **_COPY, rerun=Rerun.VIEW)
 def _identities(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
     return list(cotangents)
 
@@ -153,7 +162,13 @@ def _converted(vector: Adjoint, dtype: tf.DType) -> Adjoint:
     return cast(vector, wide_dtype(dtype))
 
 
-@rule("Cast", **_COPY | {"forward": _cast_tangent}, **_ELEMENTWISE, scaled=carrying.unchanged)
+@rule(
+    "Cast",
+    **_COPY | {"forward": _cast_tangent},
+    **_ELEMENTWISE,
+    scaled=carrying.unchanged,
+    rerun=Rerun.FUSED,
+)
 def _cast(op: Op, cotangent: Adjoint) -> list[Adjoint]:
     # Between float32 and a half dtype this does nothing: a master weight gets the wide adjoint.
     dtype = op.inputs[0].dtype
@@ -167,6 +182,7 @@ def _cast(op: Op, cotangent: Adjoint) -> list[Adjoint]:
     forward=lambda op, tangent, *_: tf.reshape(tangent, as_vector(shape_of(op.outputs[0]))),
     batching=batching.reshape,
     axis=example_axis.reshape,
+    rerun=Rerun.VIEW,
 )
 def _reshape(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     adjoint = tf.reshape(cotangent, as_vector(shape_of(op.inputs[0])))

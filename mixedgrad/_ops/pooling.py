@@ -108,8 +108,8 @@ def _in_two_poolings(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
 
 
 _POOL: dict[str, Any] = {"batching": batching.per_image(0), "axis": example_axis.per_image}
-register("MaxPool", forward=_max_pool_tangent, scaled=carrying.selected, **_POOL)
-register("MaxPoolV2", forward=_max_pool_tangent, **_POOL)
+register("MaxPool", forward=_max_pool_tangent, scaled=carrying.selected, selects=True, **_POOL)
+register("MaxPoolV2", forward=_max_pool_tangent, selects=True, **_POOL)
 register(
     "MaxPool3D",
     pullback=_in_two_poolings,

@@ -17,7 +17,7 @@ from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.linear import linear
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import guarded
-from mixedgrad._rules.registry import Saves, register, rule
+from mixedgrad._rules.registry import Rerun, Saves, register, rule
 from mixedgrad._rules.scans import scan
 from mixedgrad._rules.stock import stock
 from mixedgrad._rules.walker import Adjoint
@@ -51,7 +51,14 @@ def _spread(op: Op, reduced: tf.Tensor) -> tf.Tensor:
     return tf.reshape(reduced, as_vector([1 if axis in gone else n for axis, n in lengths]))
 
 
-@rule("Sum", "Mean", saves=Saves.SHAPES, forward=linear, axis=example_axis.reduction)
+@rule(
+    "Sum",
+    "Mean",
+    saves=Saves.SHAPES,
+    forward=linear,
+    axis=example_axis.reduction,
+    rerun=Rerun.FUSED,
+)
 def _sum(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     shape, spread = shape_of(op.inputs[0]), _spread(op, cotangent)
     if op.type == "Mean":
@@ -81,11 +88,15 @@ def _among_extremes(op: Op, vector: tf.Tensor) -> tf.Tensor:
 
 @rule(
     *("Max", "Min"),
-    forward=lambda op, tangent, _: _summed(op, _among_extremes(op.widened(), tangent)),
+    forward=lambda op, tangent, _: _summed(
+        op, _among_extremes(op.widened_for_comparing(), tangent)
+    ),
     axis=example_axis.reduction,
+    rerun=Rerun.FUSED,
+    selects=True,
 )
 def _extreme(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
-    return [_among_extremes(op.widened([cotangent]), _spread(op, cotangent)), None]
+    return [_among_extremes(op.widened_for_comparing([cotangent]), _spread(op, cotangent)), None]
 
 
 def _norm(op: Op, x: tf.Tensor, axes: tf.Tensor) -> tf.Tensor:

@@ -8,7 +8,7 @@ from mixedgrad._rules.linear import linear
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import Saves, register, rule
 from mixedgrad._rules.scans import scan
-from mixedgrad._rules.stock import stock_in_float32
+from mixedgrad._rules.stock import stock, stock_in_float32
 from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import shape_of
 
@@ -22,6 +22,8 @@ register("ScatterNd", forward=linear, indices=0)
 register(
     *("SegmentMax", "SegmentMin", "TensorScatterMax", "TensorScatterMin"),
     *("UnsortedSegmentMax", "UnsortedSegmentMin"),
+    pullback=lambda op, cotangent: stock(op.widened_for_comparing([cotangent]), cotangent),
+    selects=True,
     indices=1,
 )
 

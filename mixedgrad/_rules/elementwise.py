@@ -18,7 +18,7 @@ from mixedgrad._rules.broadcasting import broadcast_axes, joint_dims, unbroadcas
 from mixedgrad._rules.linear import transposed
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import guarded
-from mixedgrad._rules.registry import Rule, Saves, register
+from mixedgrad._rules.registry import Rerun, Rule, Saves, register
 from mixedgrad._rules.steepness import known_value
 from mixedgrad._rules.stock import no_rule_error, stock
 from mixedgrad._rules.walker import Adjoint
@@ -185,6 +185,7 @@ def elementwise(
         "saves": Saves.INPUTS if any(map(callable, slopes)) else Saves.SHAPES,
         "batching": batching.elementwise,
         "axis": example_axis.elementwise,
+        "rerun": Rerun.FUSED,
         "curve": CurvePart(slopes[:curve_inputs], costly) if curve_inputs else None,
     }
     if real_only:

@@ -9,7 +9,7 @@ from mixedgrad._dtypes import HALF, wide_dtype
 from mixedgrad._rules.node import Dropped, Node
 from mixedgrad._rules.walker import Adjoint, Walker
 from mixedgrad._shapes import as_vector, shape_of
-from mixedgrad._tf import op_defs
+from mixedgrad._tf import graphs, op_defs
 
 
 class _Widened(Sequence[Any]):
@@ -76,6 +76,17 @@ class Op:
                 return tf.cast(value, tf.float32)
 
         return self._seen_through(convert)
+
+    def widened_for_comparing(self, after: Sequence[Adjoint] = ()) -> "Op":
+        """The same, for a rule that looks for the result's values among the input's.
+
+        XLA may skip the rounding of a half tensor that is widened again, and then find none. So
+        there the result is taken anew from the widened input.
+        """
+        view = self.widened(after)
+        if graphs.under_xla() and self.node.outputs[0].dtype in HALF:
+            view.outputs = view.run(view.inputs)
+        return view
 
     def widened_shapes(self) -> "Op":
         """The same, for a rule that reads only the shapes and dtypes of half tensors."""

@@ -32,6 +32,15 @@ class Takes(enum.Enum):
     AS_GIVEN = enum.auto()
 
 
+class Rerun(enum.Enum):
+    """What it takes to compute an op's result again in the backward pass."""
+
+    VIEW = enum.auto()  # Nothing: the result is its input's buffer.
+    FUSED = enum.auto()  # Under XLA, only arithmetic in the kernel that reads the result.
+    KERNEL = enum.auto()
+    NEVER = enum.auto()  # It makes a decision, which another rounding of its input could change.
+
+
 @dataclasses.dataclass(frozen=True)
 class Entry:
     """The defaults describe an op of which only TensorFlow's rule is known.
@@ -51,6 +60,9 @@ class Entry:
         curve: How the op takes part in a fused activation (`curves.py`).
         body: The graph of the function that a node calls.
         replay: From the node and new inputs to new outputs, if running its type won't do.
+        rerun: What recomputing it takes.
+        terms: For a product, the lengths of the axes that each of its sums runs over.
+        selects: Whether its rule looks for the result's values among the input's.
         indices: The position of an integer input that is data, where most are axes or shapes.
         only_reads: Whether the op, though stateful, may run twice with no effect.
         assigns: Whether it stores its other inputs in its first, a variable.
@@ -73,6 +85,9 @@ class Entry:
     curve: Any = None
     body: Callable[[Node], tf.Graph] | None = None
     replay: Callable[[Node, Sequence[tf.Tensor]], Sequence[tf.Tensor]] | None = None
+    rerun: Rerun = Rerun.KERNEL
+    terms: Callable[[Any], Sequence[int | None]] | None = None
+    selects: bool = False
     indices: int | None = None
     only_reads: bool = False
     assigns: bool = False

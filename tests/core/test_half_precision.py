@@ -244,3 +244,20 @@ def test_weight_gradients_of_whole_models_on_a_gpus_kernels(case, dtype, xla):
     assert ours < 2 * problem.stock_errors(STOCK_TAPE if xla else EmulatedStockTape, xla=xla).max()
     if "sigmoid" in case.name:
         assert ours < 0.0024
+
+
+@pytest.mark.parametrize(
+    "extreme",
+    [
+        lambda x: tf.reduce_max(x, 0),
+        lambda x: tf.reduce_min(x, 0),
+        lambda x: tf.math.unsorted_segment_max(x, tf.zeros(16, tf.int32), 1),
+    ],
+    ids=["max", "min", "segment max"],
+)
+def test_an_extreme_of_values_whose_rounding_xla_skips_is_found(extreme):
+    def slope(x):
+        return gradient(lambda x: extreme(x * 0.3 + 1), x)
+
+    found = tf.function(slope, jit_compile=True, autograph=False)(normal(16, 8, dtype=tf.bfloat16))
+    assert_close(array(found).sum(0), np.full(8, 0.3), rtol=0.02)
