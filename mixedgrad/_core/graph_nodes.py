@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from mixedgrad._core import composite_nodes
 from mixedgrad._rules.node import Node
-from mixedgrad._tf import graphs
+from mixedgrad._tf import graphs, rewiring
 from mixedgrad._tf.runtime import key_of
 
 
@@ -28,7 +28,7 @@ def node_of(op: tf.Operation, key: Callable[[tf.Tensor], int] = key_of) -> Node:
 
 
 def nodes_of(graph: tf.Graph) -> list[Node]:
-    return [node_of(op) for op in graph.get_operations() if op.inputs]
+    return [node_of(op) for op in rewiring.operations(graph) if op.inputs]
 
 
 def capture_aliases(innermost: Iterable[tf.Graph]) -> dict[int, int]:

@@ -9,7 +9,7 @@ from mixedgrad._core import graph_nodes
 from mixedgrad._core.pruning import differentiable_keys
 from mixedgrad._core.snapshot import Snapshot, mark_of
 from mixedgrad._rules.node import Node
-from mixedgrad._tf import graphs
+from mixedgrad._tf import graphs, rewiring
 
 Watch = tuple[int, tf.Graph | None, int]  # A key, and the graph and position at which it began.
 
@@ -47,7 +47,8 @@ class GraphReader:
         for number in range(self._spans, len(spans)):
             span = spans[number]
             start = max(span.start, self._position if number == self._spans else 0)
-            ops = span.graph.get_operations()[start : span.stop]
+            ops = rewiring.operations(span.graph, start, span.stop)
+            snapshot.originals[span.graph] = rewiring.originals(span.graph)
             for position, op in enumerate(ops, start):
                 self._add(op, position)
         self._spans, self._position = len(spans) - 1, start + len(ops)

@@ -10,7 +10,7 @@ from mixedgrad._core.numerics import Checker
 from mixedgrad._core.snapshot import Mark, Snapshot
 from mixedgrad._rules.node import Node
 from mixedgrad._rules.walker import Walker
-from mixedgrad._tf import graphs, runtime
+from mixedgrad._tf import graphs, rewiring, runtime
 from mixedgrad._tf.runtime import key_of
 
 
@@ -75,6 +75,13 @@ class Record:
             self.variables.setdefault(key_of(handle), component)
             self.watch(handle)
 
+    def watched_in_graphs(self) -> set[int]:
+        return {key for key, _, _ in self._watches}
+
+    def start_in(self, graph: tf.Graph) -> int:
+        """The position at which recording began, which is 0 in a body that was opened since."""
+        return next((span.start for span in self._spans if span.graph is graph), 0)
+
     def snapshot(self) -> Snapshot:
         if not self._spans:
             return self._eager
@@ -88,7 +95,7 @@ class Record:
 
     def _new_reader(self, spans: Sequence[Span]) -> GraphReader:
         aliases = graph_nodes.capture_aliases({span.graph: None for span in spans})
-        eager = self.tracked - {key for key, _, _ in self._watches}
+        eager = self.tracked - self.watched_in_graphs()
         tracked = {aliases.get(key, key) for key in eager}
         start = Snapshot(list(self.nodes), tracked, list(self.marks), self._boundaries, aliases)
         return GraphReader(start, self.prepared_calls)
@@ -97,7 +104,7 @@ class Record:
         """Every op that was heard of, for a replay."""
         if self._spans:
             key = self.snapshot().key
-            ops = (op for s in self._spans for op in s.graph.get_operations()[s.start : s.stop])
+            ops = (op for s in self._spans for op in rewiring.operations(s.graph, s.start, s.stop))
             return [graph_nodes.plain_node(op, key) for op in ops]
         if self.every_node is None:
             raise ValueError("Only a record that was made with replayable=True keeps every op.")

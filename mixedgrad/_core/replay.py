@@ -1,12 +1,51 @@
 """Running recorded ops again on new values."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
+from mixedgrad._dtypes import DIFFERENTIABLE
 from mixedgrad._rules.node import Node
-from mixedgrad._rules.registry import entry_for, has_effects
+from mixedgrad._rules.registry import Rerun, entry_for, has_effects
 from mixedgrad._tf import graphs, op_defs
+from mixedgrad._tf.runtime import key_of
+
+
+def is_data(value: Any) -> bool:
+    """Not a signed integer, which is likely a shape or an index that XLA must know in advance."""
+    dtype = value.dtype
+    return dtype in DIFFERENTIABLE or dtype.is_unsigned or dtype in (tf.bool, tf.int8)
+
+
+def is_repeatable(op_type: str, outputs: Sequence[Any]) -> bool:
+    """Whether to compute one op's results again is as good as to keep them."""
+    entry = entry_for(op_type)
+    return (
+        not (entry.rerun is Rerun.NEVER or entry.shape_only or op_type in graphs.CONTAINERS)
+        and not op_defs.is_stateful(op_type)
+        and hasattr(tf.raw_ops, op_type)
+        and all(map(is_data, outputs))
+    )
+
+
+def uncopied(
+    wanted: Iterable[tf.Operation], again: Container[tf.Operation], copies: Container[int]
+) -> dict[tf.Operation, None]:
+    """The ops that have no copy yet, each after those that it reads."""
+    ordered: dict[tf.Operation, None] = {}
+    stack = list(wanted)
+
+    def is_missing(op: tf.Operation) -> bool:
+        return op in again and op not in ordered and key_of(op.outputs[0]) not in copies
+
+    while stack:
+        earlier = [x.op for x in stack[-1].inputs if is_missing(x.op)]
+        if earlier and is_missing(stack[-1]):
+            stack.extend(earlier)
+        elif is_missing(op := stack.pop()):
+            ordered[op] = None
+    return ordered
 
 
 def run_again(node: Node, inputs: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -35,6 +35,8 @@ class Snapshot:
     marks: list[Mark]
     boundaries: list[int]  # The keys at which recording began and ended, alternating.
     aliases: dict[int, int] = dataclasses.field(default_factory=dict)
+    # For each graph, the keys of recomputed tensors and of the ones that they stand for.
+    originals: dict[Any, dict[int, int]] = dataclasses.field(default_factory=dict)
     _makers: dict[int, list[int]] | None = None  # For each key, the positions of its nodes.
     _indexed: int = 0
 
@@ -44,6 +46,10 @@ class Snapshot:
 
     def steps(self, targets: Collection[int | None], sources: Collection[int | None]) -> list[Step]:
         """From the second call on, this takes a time that grows with the path, not the record."""
+        if any(
+            not set(sources).isdisjoint(each.values()) for each in self.originals.values() if each
+        ):
+            return prune(self._as_if_nothing_was_recomputed(), targets, sources)
         if self._makers is None:
             self._makers = collections.defaultdict(list)
             return prune(self.nodes, targets, sources)
@@ -59,6 +65,16 @@ class Snapshot:
                     found.add(position)
                     pending.extend(self.nodes[position].input_keys)
         return prune((self.nodes[position] for position in sorted(found)), targets, sources)
+
+    def _as_if_nothing_was_recomputed(self) -> list[Node]:
+        """For a source that was recomputed, and so is bypassed by the ops that read its copy."""
+        original = {new: old for each in self.originals.values() for new, old in each.items()}
+        return [
+            dataclasses.replace(
+                node, input_keys=[original.get(key, key) for key in node.input_keys]
+            )
+            for node in self.nodes
+        ]
 
     def index(self, position: int, keys: Iterable[int]) -> None:
         if self._makers is not None:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from mixedgrad._jacobians.program import NotVectorizableError, Program
 from mixedgrad._rules.batching import Batch, Rows, Value
 from mixedgrad._rules.registry import entry_for
-from mixedgrad._tf import graphs
+from mixedgrad._tf import graphs, rewiring
 from mixedgrad._tf.runtime import key_of
 
 
@@ -42,7 +42,7 @@ def _batched(op: tf.Operation, values: Sequence[Value], count: Any) -> Sequence[
 def _through_graph(count: Any, graph: Any, inputs: Sequence[Value]) -> list[Value]:
     values = dict(zip(map(key_of, graph.inputs), inputs, strict=True))
     given = {x.op for x in graph.inputs}
-    _run([op for op in graph.get_operations() if op not in given], values, count)
+    _run([op for op in rewiring.operations(graph) if op not in given], values, count)
     return [values[key_of(output)] for output in graph.outputs]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._rules.registry import entry_for, has_effects
-from mixedgrad._tf import graphs
+from mixedgrad._tf import graphs, rewiring
 from mixedgrad._tf.runtime import key_of
 
 # What a dimension is taken to be, for sizing chunks, when only a run can tell.
@@ -42,7 +42,7 @@ class Program:
         wanted = {key_of(output) for output in outputs if output is not None}
         given = {key_of(inside) for _, inside in graphs.captures(graph)} | set(map(key_of, inputs))
         ops = []
-        for op in reversed(graph.get_operations()):
+        for op in reversed(rewiring.operations(graph)):
             keys = set(map(key_of, op.outputs))
             effect = op.type == "Assert" or has_effects(op.type)
             if given.isdisjoint(keys) and (effect or not wanted.isdisjoint(keys)):

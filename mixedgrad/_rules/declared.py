@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from mixedgrad._dtypes import cast, widen
+from mixedgrad._dtypes import DIFFERENTIABLE, cast, widen
 from mixedgrad._rules.node import Node
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.walker import Adjoint, Walker
@@ -93,3 +93,13 @@ class _Copy:
 def stored(tensor: tf.Tensor, walker: Walker) -> tf.Tensor:
     """`xla.stored`, with a derivative."""
     return declared(xla.stored(tensor), _Copy(), [tensor], walker) if xla.is_available() else tensor
+
+
+def held_back(
+    tensors: Sequence[tf.Tensor], after: Sequence[tf.Tensor], walker: Walker
+) -> list[tf.Tensor]:
+    """`xla.held_back`, with a derivative."""
+    return [
+        declared(new, _Copy(), [old], walker) if old.dtype in DIFFERENTIABLE else new
+        for new, old in zip(xla.held_back(tensors, after), tensors, strict=True)
+    ]

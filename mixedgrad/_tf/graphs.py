@@ -112,6 +112,12 @@ def noted_layer(op: tf.Operation) -> Any:
     return getattr(op, "_mixedgrad_layer", lambda: None)()
 
 
+def checkpoints(graph: tf.Graph) -> list[range]:
+    """The positions of the ops that each `tf.recompute_grad` made, in the order of their ends."""
+    graph._mixedgrad_checkpoints = getattr(graph, "_mixedgrad_checkpoints", [])
+    return graph._mixedgrad_checkpoints
+
+
 def outside_control_flow(graph: tf.Graph) -> tf.Graph:
     """The graph of the function that `graph` is a branch or a loop's body of, or `graph` itself."""
     chain = enclosing_graphs(graph)
@@ -163,6 +169,10 @@ def list_element_dtype(variant: tf.Tensor) -> tf.DType | None:
     if len(contents) != 1 or contents[0].type.type_id == _full_type.TFT_OPTIONAL:
         return None
     return tf.as_dtype(contents[0].dtype) if contents[0].dtype else None
+
+
+def list_element_shape(variant: tf.Tensor) -> tf.TensorShape:
+    return tf.TensorShape(_handles.get_handle_data(variant).shape_and_type[0].shape)
 
 
 def overridden_gradient(op: tf.Operation) -> str | None:

@@ -35,6 +35,17 @@ def stored(tensor: tf.Tensor) -> tf.Tensor:
     return _ops.xla_optimization_barrier([tensor])[0] if allowed else tensor
 
 
+def held_back(tensors: Sequence[tf.Tensor], after: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """The same values, which XLA takes for new ones, and can't use before it has the last one."""
+    if _BARRIER_TAKES_ANY_SIZE:
+        return _ops.xla_optimization_barrier([*tensors, *after])[: len(tensors)]
+    # Older versions also drop barriers before they merge equal ops, on a CPU.
+    *others, last = tensors
+    never = tf.reduce_any(tf.abs(tf.reshape(last, [-1])[:1]) < 0)
+    tied = (x | never if x.dtype == tf.bool else x - tf.cast(never, x.dtype) for x in others)
+    return [*tied, last]
+
+
 def float32_product(left: tf.Tensor, right: tf.Tensor, summed: Axes, batch: Axes) -> tf.Tensor:
     """A half kernel's sums, unrounded. Its axes are the batch's, then `left`'s, then `right`'s."""
     numbers = _data.DotDimensionNumbers(
