@@ -19,13 +19,15 @@ def custom_node(node: Node, backward: Callable[..., Any]) -> Node:
         return dataclasses.replace(node, type="CustomGradient", backward=backward)
     results = 0 if node.op is None else composites.result_count(backward)
     outputs = slice(results or None)
+    if known == "Checkpoint":  # Traced while no tape was open. The ops inside are in the graph too.
+        keys = node.input_keys[outputs], node.output_keys[outputs]
+        return Node("IdentityN", *keys, node.inputs[outputs], node.outputs[outputs], op=node.op)
     return Node(
         known,
         node.input_keys[results:],
         node.output_keys[outputs],
         node.inputs[results:],
         node.outputs[outputs],
-        backward=backward if known == "Recompute" else None,
         layer=node.layer,
     )
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._core import recorder
+from mixedgrad._core import checkpoints, recorder
 from mixedgrad._core.record import Record
 from mixedgrad._core.recorder import thread
 from mixedgrad._ops import calls, py_function
@@ -163,6 +163,7 @@ _PATCHES = (
     runtime.patch_order_query(_wrap_order_query),
     runtime.patch_function_call(_wrap_function_call),
     runtime.patch_py_function(_wrap_py_function),
+    *checkpoints.PATCHES,
 )
 
 

@@ -2,12 +2,12 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._core import composite_nodes
+from mixedgrad._core import composite_nodes, forgetting
 from mixedgrad._core.pruning import differentiable_keys
 from mixedgrad._core.record import Record
 from mixedgrad._core.snapshot import mark_of
@@ -26,6 +26,7 @@ class _Thread(threading.local):
         self.records: list[Record] = []
         self.calling: Any = None  # The `tf.function` that is about to announce its call.
         self.hooks = contextlib.ExitStack()
+        self.checkpoints = forgetting.Open()
 
 
 thread = _Thread()
@@ -65,6 +66,8 @@ def _eager_node(op_type: str, inputs: Sequence[Any], outputs: Sequence[Any], **r
 def _add(node: Node) -> None:
     """Gives an eager node to each tape that tracks one of its inputs."""
     mark, kept = mark_of(node), None
+    if thread.checkpoints.stack:
+        thread.checkpoints.hear(node)
     for record in thread.records:
         if not record.eager:
             continue
@@ -80,9 +83,14 @@ def _add(node: Node) -> None:
             record.checker.forward(node)
         keys = differentiable_keys(node)
         if keys:
-            kept = kept or _without_unread_values(node)
+            kept = kept or _as_kept(node)
             record.tracked.update(keys)
             record.nodes.append(kept)
+
+
+def _as_kept(node: Node) -> Node:
+    node = _without_unread_values(node)
+    return thread.checkpoints.without_values(node) if thread.checkpoints.stack else node
 
 
 def _without_unread_values(node: Node) -> Node:
@@ -104,6 +112,26 @@ def _without_unread_values(node: Node) -> Node:
 def on_eager_op(op_type: str, inputs: Any, attrs: Any, outputs: Any) -> None:
     if inputs:
         _add(_eager_node(op_type, inputs, outputs or (), attrs=attrs or ()))
+
+
+def on_remade(key: int, tensor: tf.Tensor) -> None:
+    """Tells the open tapes that `tensor` stands for the forgotten one with this key."""
+    shapes = [_drop(tensor)]
+    node = Node("Identity", [key], [key_of(tensor)], shapes, shapes)
+    for record in thread.records:
+        if record.eager and key in record.tracked and key_of(tensor) not in record.tracked:
+            record.marks.append(mark_of(node))
+            record.tracked.add(key_of(tensor))
+            record.nodes.append(node)
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    records, thread.records = thread.records, []
+    try:
+        yield
+    finally:
+        thread.records = records
 
 
 def on_graph_call(results: Sequence[Any]) -> None:

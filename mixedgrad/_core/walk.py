@@ -7,18 +7,18 @@ tensor before its producer.
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from mixedgrad._core import forward, graph_nodes, hooks, recorder
+from mixedgrad._core import forward, graph_nodes, hooks, recall, recorder
 from mixedgrad._core.adjoints import Adjoints
 from mixedgrad._core.numerics import Checker
 from mixedgrad._core.pruning import carries_adjoint, differentiable_keys, prune
 from mixedgrad._core.record import Record
 from mixedgrad._dtypes import DIFFERENTIABLE
 from mixedgrad._rules import fusion, lists
-from mixedgrad._rules.node import Step
+from mixedgrad._rules.node import Node, Step
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import is_seen_finite
 from mixedgrad._rules.registry import Entry, Takes, entry_for
@@ -28,6 +28,14 @@ from mixedgrad._rules.zeros import dense_or_zeros
 from mixedgrad._sources import Leaf
 from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of
+
+
+class Visit(NamedTuple):
+    """One step of a walk in a graph, and the position of the first op that its rule made."""
+
+    node: Node
+    cotangents: Sequence[Adjoint]
+    start: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,13 +51,16 @@ class Walk:
         seeds: Iterable[tuple[Any, Adjoint]],
         sources: Sequence[Any],
         declined: set[tuple[int, int]] | None = None,
+        visits: list[Visit] | None = None,
     ) -> list[Adjoint]:
         """The wide adjoint of each source. Empties `steps`, which frees tensors as it goes.
 
-        `declined` collects the (output, input) keys for which a rule returned `None`.
+        `declined` collects the (output, input) keys for which a rule returned `None`, and `visits`
+        the steps that ran.
         """
         walk = self if _lists_stay_inside(steps) else self.with_options(wide_lists=False)
         adjoints, found = Adjoints(), dict.fromkeys(sources)
+        memory = recall.Recall(self)
         # `check_numerics` names the op that failed, so it needs them one by one.
         if self.options.kernels != "float32" and not self.checker and not tf.executing_eagerly():
             steps[:] = itertools.starmap(Step, fusion.fused(steps, found, self.options))
@@ -64,6 +75,9 @@ class Walk:
             for key, cotangent in zip(step.node.output_keys, cotangents, strict=True):
                 if key in found and cotangent is not None:
                     found[key] = cotangent
+            step = memory.restored(step, cotangents)
+            if visits is not None:
+                visits.append(Visit(step.node, cotangents, graphs.current_graph().num_operations()))
             results = walk._apply(step, cotangents)
             for key, need, result in zip(step.node.input_keys, step.needs, results, strict=False):
                 if need and result is not None:
@@ -118,7 +132,9 @@ class Walk:
             (key_of(y), dy) for y, dy in zip(targets, cotangents, strict=True) if dy is not None
         ]
         keys = [key_of(source) for source in sources if carries_adjoint(source)]
-        steps = prune(graph_nodes.nodes_of(graph), dict(seeds), keys)
+        steps = prune(
+            recall.with_checkpoints(graph, graph_nodes.nodes_of(graph)), dict(seeds), keys
+        )
         found = dict(zip(keys, self.run(steps, seeds, keys), strict=True))
         return [found.get(key_of(source)) for source in sources]
 
@@ -168,6 +184,7 @@ class Walk:
         outputs, path = self._record(function, sources)
         steps, targets, keys = path()
         seeds = {k: t for k, t in zip(keys, tangents, strict=True) if k is not None}
+        steps = recall.all_restored(steps, self)
         return forward.push(self, steps, seeds, targets, [(y, y.dtype) for y in outputs])
 
     def transposed(self, step: Step, tangents: Sequence[Any]) -> list[tf.Tensor | None]:

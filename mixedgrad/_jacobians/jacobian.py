@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from mixedgrad._core.recall import all_restored
 from mixedgrad._jacobians import cache, modes
 from mixedgrad._jacobians.linear import Linearization
 from mixedgrad._jacobians.rows import DEFAULT_MAX_BYTES, Limits, announce_loop
@@ -141,6 +142,7 @@ def _as_it_is_now(source: Leaf) -> Leaf:
 
 def jacobians(linear: Linearization, request: Request) -> list[tf.Tensor | None]:
     """The Jacobian of the one target by each source, in its dtype; `None` if unconnected."""
+    linear = dataclasses.replace(linear, steps=all_restored(linear.steps, linear.walk))
     if tf.executing_eagerly():
         linear = dataclasses.replace(linear, sources=list(map(_as_it_is_now, linear.sources)))
     (target,) = linear.targets

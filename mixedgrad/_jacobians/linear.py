@@ -7,8 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._core import forward
+from mixedgrad._core.recall import all_restored
 from mixedgrad._core.record import Record
-from mixedgrad._core.walk import Walk
+from mixedgrad._core.walk import Visit, Walk
 from mixedgrad._rules.node import Step
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._rules.walker import Adjoint
@@ -47,10 +48,14 @@ class Linearization:
     def is_opaque(self) -> bool:
         return any(entry_for(node.type).opaque for node, _ in self.steps)
 
-    def pull_back_once(self, cotangents: Sequence[Adjoint], declined: Any = None) -> list[Adjoint]:
+    def pull_back_once(
+        self, cotangents: Sequence[Adjoint], declined: Any = None, visits: list[Visit] | None = None
+    ) -> list[Adjoint]:
         """Uses up the steps, which frees tensors as it goes. Sparse adjoints stay sparse."""
         seeds = zip((target.key for target in self.targets), cotangents, strict=True)
-        return self.walk.run(self.steps, seeds, [source.key for source in self.sources], declined)
+        return self.walk.run(
+            self.steps, seeds, [source.key for source in self.sources], declined, visits
+        )
 
     def pull_back(self, *cotangents: tf.Tensor) -> list[tf.Tensor | None]:
         adjoints = dataclasses.replace(self, steps=list(self.steps)).pull_back_once(cotangents)
@@ -63,4 +68,4 @@ class Linearization:
                 seeds[source.key] = seeds[source.key] + tangent if source.key in seeds else tangent
         keys = [target.key for target in self.targets]
         like = [(target.tensor, target.dtype) for target in self.targets]
-        return forward.push(self.walk, self.steps, seeds, keys, like)
+        return forward.push(self.walk, all_restored(self.steps, self.walk), seeds, keys, like)

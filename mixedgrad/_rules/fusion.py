@@ -1,5 +1,6 @@
 """Giving activations and norms one rule each, on the accelerator's path in a graph."""
 
+import dataclasses
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 from mixedgrad._rules import curves, norm_finder
@@ -21,4 +22,7 @@ def fused(steps: Iterable[_Step], sources: Container[int], options: Options) -> 
         finders.append(norm_finder.Finder(sources).fused)
     for step in steps:
         found = [each for finder in finders if (each := finder(*step))]
-        yield found[0] if found and kernels_for(step[0], options) != "float32" else step
+        if found and kernels_for(step[0], options) != "float32":
+            yield dataclasses.replace(found[0][0], checkpoint=step[0].checkpoint), found[0][1]
+        else:
+            yield step

@@ -41,6 +41,7 @@ class Node:
     captured: Sequence[tf.Tensor] = ()  # Of a called `tf.function`: what `backward` reads.
     function: Any = None  # Of the same: the function, whose definition lasts only as long as it.
     layer: keras.Layer | None = None  # The innermost one whose call made the op.
+    checkpoint: Any = None  # The innermost one around it, if the walk has to remake its values.
 
     def attr(self, name: str) -> Any:
         if self.op is not None:

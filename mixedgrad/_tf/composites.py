@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from mixedgrad._tf import graphs
+from mixedgrad._tf.patches import Patch
 from mixedgrad._tf.private import private, require_attribute, require_closure
 
 _custom = private(
@@ -28,7 +29,7 @@ _wrap_backward = _concrete._TapeGradientFunctions._wrap_backward_function
 require_closure(_custom._eager_mode_decorator, "grad_fn", "variables")
 require_closure(_custom._graph_mode_decorator, "flat_result_len", "grad_fn", "tape_grad_fn")
 require_closure(_custom._graph_mode_decorator, "variables")
-require_closure(_custom.recompute_grad, "args", "f", "kwargs")
+require_closure(_custom.recompute_grad, "f")
 require_closure(_wrap_backward, "backward", "remapped_captures", "skip_positions")
 require_attribute(_script.EagerFunc, "_func")
 
@@ -36,7 +37,7 @@ require_attribute(_script.EagerFunc, "_func")
 _KNOWN = {
     "swish.<locals>.swish_impl.<locals>.grad": "Silu",
     "tanh.<locals>._tanh_float64.<locals>.grad": "Tanh64",
-    "recompute_grad.<locals>.inner.<locals>.grad_wrapper": "Recompute",
+    "recompute_grad.<locals>.inner.<locals>.grad_wrapper": "Checkpoint",
 }
 
 
@@ -87,18 +88,14 @@ def custom_backward(registered: Callable[..., Any] | None) -> Callable[..., Any]
     return _closure_of(getattr(registered, "held", lambda: registered)()).get("tape_grad_fn")
 
 
-class Recomputed(NamedTuple):
-    function: Callable[..., Any]
-    args: Any
-    kwargs: dict[str, Any]
-    variables: Sequence[tf.Variable]
+def checkpointed(decorated: Callable[..., Any]) -> Callable[..., Any] | None:
+    """The user's function, if this is the custom gradient that `tf.recompute_grad` made of it."""
+    is_ours = getattr(decorated, "__code__", None) in _custom.recompute_grad.__code__.co_consts
+    return _closure_of(decorated).get("f") if is_ours else None
 
 
-def recomputed_call(backward: Callable[..., Any]) -> Recomputed:
-    """The call that `tf.recompute_grad` would repeat."""
-    scope = _closure_of(backward)
-    call = _closure_of(scope["grad_fn"])
-    return Recomputed(call["f"], call["args"], call["kwargs"], scope["variables"])
+def patch_custom_gradient_calls(wrap: Callable[[Any], Any]) -> list[Patch]:
+    return [Patch(_custom, f"_{mode}_mode_decorator", wrap) for mode in ("eager", "graph")]
 
 
 def _keep(value: Any, graph: tf.Graph) -> None:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import keras
 
 from mixedgrad import _tape_options
+from mixedgrad._core import checkpoints
 from mixedgrad._tf import keras_internals, private
 from mixedgrad._tf.patches import Patch
 from mixedgrad._tf.runtime import unconverted
@@ -132,6 +133,7 @@ def install(**options: Any) -> contextlib.AbstractContextManager[None]:
         return _Installation(lambda: _set_options(before if _installed else {}))
     with contextlib.ExitStack() as patches:
         patches.enter_context(rebinding.everywhere())
+        patches.enter_context(checkpoints.everywhere())
         for name in model_hooks.HOOKS:
             # Keras compares a model's `compile` with its base's, to see if it was overridden.
             owner = keras_internals.defining_class(keras.Model, name)

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from mixedgrad import _tape_options
+from mixedgrad._core import checkpoints
 from mixedgrad._notices import warn_once
 from mixedgrad._tf import keras_internals
 from mixedgrad._training import compiled_replicas, step
@@ -47,7 +48,10 @@ def on_make_function(original: Method, model: keras.Model, step_function: step.S
     inner = step.on_our_tape(model, step_function) if training else step_function
 
     def run(data: Any) -> Any:
-        with _tape_options.by_default(dict(getattr(model, "_mixedgrad_options", ()))):
+        with (
+            _tape_options.by_default(dict(getattr(model, "_mixedgrad_options", ()))),
+            checkpoints.on_this_thread(),
+        ):
             return inner(data)
 
     if _on_several_workers(model):

@@ -31,4 +31,6 @@ HOOKS: dict[str, Method] = {
     "fit": loop_hooks.on_fit,
     "evaluate": loop_hooks.with_callbacks,
     "predict": loop_hooks.with_callbacks,
+    "predict_on_batch": loop_hooks.with_checkpoints,
+    "test_on_batch": loop_hooks.with_checkpoints,
 }
