@@ -1,0 +1,1 @@
+"""Having a graph's backward pass compute activations again, instead of keeping them."""
