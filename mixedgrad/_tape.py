@@ -18,6 +18,7 @@ from mixedgrad._cotangents import cotangents_for
 from mixedgrad._dtypes import rounded
 from mixedgrad._jacobians.jacobian import Request, jacobians, require_room
 from mixedgrad._jacobians.linear import Linearization
+from mixedgrad._recompute.gradient import frugally
 from mixedgrad._rules.walker import Options
 from mixedgrad._shapes import shape_of
 from mixedgrad._sources import Leaf, Structure
@@ -95,6 +96,8 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
         kernels: How the backward pass runs half-precision products and convolutions. "half": in
             half kernels. "float32": widened. "emulated": as a GPU's half kernels would, on any
             device. "auto": half where the op runs on an accelerator, and else float32.
+        activation_memory: The share, above 0 and up to 1, of the usual saved activations that
+            `gradient` may keep in a graph. It computes the rest again, the cheapest first.
     """
 
     @_tape_options.with_defaults
@@ -106,14 +109,15 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
         rescale: bool = True,
         check_numerics: bool = False,
         kernels: str = "auto",
+        activation_memory: float = 1.0,
     ) -> None:
         require_working_tensorflow()
-        _tape_options.require_valid({"kernels": kernels})
+        _tape_options.require_valid({"kernels": kernels, "activation_memory": activation_memory})
         if kernels == "auto" and not _has_accelerator():
             kernels = "float32"
         self._persistent, self._watch_accessed = persistent, watch_accessed_variables
         self._options = Options(rescale=rescale, kernels=kernels)
-        self._check_numerics = check_numerics
+        self._check_numerics, self._activation_memory = check_numerics, float(activation_memory)
         self._recording = self._spent = self._entered = False
         self._begin_record()
 
@@ -222,8 +226,9 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
         zeros = _wants_zeros(unconnected_gradients)
         targets, structure = Structure(target, "target").leaves, Structure(sources)
         cotangents = cotangents_for(targets, output_gradients)
+        run = frugally(self._record, self._activation_memory)
         linear = self._linearize(targets, structure.leaves)
-        adjoints = linear.pull_back_once(cotangents, self._record.declined)
+        adjoints = run(functools.partial(linear.pull_back_once, cotangents, self._record.declined))
         gradients = structure.pack(
             [
                 leaf.zeros()

@@ -3,13 +3,14 @@
 import contextlib
 import contextvars
 import functools
+import numbers
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ParamSpec
 
 from mixedgrad._rules.kernels import KERNELS
 
 TapeOptions = Mapping[str, Any]
-_NAMES = ("check_numerics", "kernels", "rescale")
+_NAMES = ("activation_memory", "check_numerics", "kernels", "rescale")
 _Arguments = ParamSpec("_Arguments")
 
 # The defaults of every thread, which `install` sets.
@@ -27,6 +28,12 @@ def require_valid(options: TapeOptions) -> None:
     kernels = options.get("kernels", "auto")
     if not isinstance(kernels, str) or kernels not in KERNELS:
         raise ValueError(f"`kernels` must be one of {KERNELS}. Received: kernels={kernels!r}.")
+    share = options.get("activation_memory", 1.0)
+    if isinstance(share, bool) or not isinstance(share, numbers.Real) or not 0 < float(share) <= 1:
+        raise ValueError(
+            "`activation_memory` must be a share above 0 and up to 1, such as 0.25. "
+            f"Received: activation_memory={share!r}."
+        )
 
 
 @contextlib.contextmanager

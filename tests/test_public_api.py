@@ -8,7 +8,7 @@ import mixedgrad as mg
 
 # Programs depend on these. Add to them, and never change or remove one.
 SIGNATURES = {
-    "GradientTape": "(persistent=False, watch_accessed_variables=True, *, rescale=True, check_numerics=False, kernels='auto')",
+    "GradientTape": "(persistent=False, watch_accessed_variables=True, *, rescale=True, check_numerics=False, kernels='auto', activation_memory=1.0)",
     "GradientTape.watch": "(self, tensor)",
     "GradientTape.watched_variables": "(self)",
     "GradientTape.stop_recording": "(self)",
