@@ -23,6 +23,7 @@ _tpu = private("tensorflow.python.distribute.tpu_util", "enclosing_tpu_context")
 _Result = TypeVar("_Result")
 
 patch_merge_call = functools.partial(Patch, tf.__internal__.distribute.interim, "maybe_merge_call")
+patch_update = functools.partial(Patch, _lib.StrategyExtendedV2, "update")
 
 
 def _stored(variable: Any) -> Any:
@@ -78,7 +79,7 @@ def _wrap_update(original: Callable[..., Any]) -> Callable[..., Any]:
     return update
 
 
-_local_updates = Patch(_lib.StrategyExtendedV2, "update", _wrap_update)
+_local_updates = patch_update(_wrap_update)
 
 
 def on_own_copies(context: tf.distribute.ReplicaContext, update: Callable[[], _Result]) -> _Result:

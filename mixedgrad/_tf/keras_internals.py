@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from mixedgrad._tf.patches import Patch
+from mixedgrad._tf.patches import Patch, Wrap
 from mixedgrad._tf.private import private, require_attribute
 
 private(
@@ -39,7 +39,7 @@ require_attribute(keras.DTypePolicy, "_variable_dtype")
 require_attribute(
     keras.optimizers.Optimizer,
     *("_distribution_strategy", "_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"),
-    *("_iterations", "_learning_rate", "_trainable_variables"),
+    *("_iterations", "_learning_rate", "_model_variables_moving_average", "_trainable_variables"),
 )
 
 reduces_across_workers = _trainer._collective_all_reduce_multi_worker
@@ -48,9 +48,9 @@ in_symbolic_scope = _symbolic.in_symbolic_scope
 untracked = _tracking.no_automatic_dependency_tracking
 
 
-def patch_average_swaps(wrap: Callable[[Any], Any]) -> list[Patch]:
-    names = "_swap_variables", "_finalize_ema_values"
-    return [Patch(keras.callbacks.SwapEMAWeights, name, wrap) for name in names]
+def patch_average_swaps(swap: Wrap, finalize: Wrap) -> list[Patch]:
+    wraps = {"_swap_variables": swap, "_finalize_ema_values": finalize}
+    return [Patch(keras.callbacks.SwapEMAWeights, name, wrap) for name, wrap in wraps.items()]
 
 
 def running_layer() -> keras.Layer | None:
@@ -98,7 +98,7 @@ def set_untracked(owner: Any, name: str, value: Any) -> None:
 
 @contextlib.contextmanager
 def shadowed(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Gives one object another method for a while."""
+    """Gives one object another attribute for a while."""
     own = {key: each for key, each in vars(owner).items() if key == name}
     set_untracked(owner, name, value)
     try:
@@ -126,6 +126,10 @@ def build_from_batch(model: keras.Model, batch: Any) -> None:
 def raw_iterations(optimizer: keras.optimizers.Optimizer) -> keras.Variable:
     """The count of `apply` calls; `.iterations` divides it by the accumulation steps."""
     return optimizer._iterations
+
+
+def moving_averages(optimizer: keras.optimizers.Optimizer) -> list[keras.Variable | None]:
+    return optimizer._model_variables_moving_average
 
 
 def strategy_of(optimizer: keras.optimizers.Optimizer) -> Any:

@@ -35,3 +35,8 @@ def require_counts(**counts: Any) -> None:
 def require_spike_factor(factor: Any) -> None:
     valid = factor is None or (isinstance(factor, numbers.Real) and 1 < float(factor) < math.inf)
     _require(valid, "spike_factor", "None or a finite number above 1", factor)
+
+
+def require_flags(**flags: Any) -> None:
+    for name, flag in flags.items():
+        _require(flag in (True, False), name, "True or False", flag)

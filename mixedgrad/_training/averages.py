@@ -1,4 +1,4 @@
-"""`SwapEMAWeights` for half-precision variables, whose moving averages are their masters'."""
+"""`SwapEMAWeights` for half-precision variables."""
 
 import contextlib
 import types
@@ -12,6 +12,8 @@ from mixedgrad._training.optimizer import LossScaleOptimizer, masters_in_step
 
 
 def _on_masters(original: Callable[[Any], None]) -> Callable[[Any], None]:
+    """The moving averages are those of the master weights."""
+
     def method(callback: keras.callbacks.SwapEMAWeights) -> None:
         optimizer = callback.model.optimizer
         if not isinstance(optimizer, LossScaleOptimizer):
@@ -25,8 +27,27 @@ def _on_masters(original: Callable[[Any], None]) -> Callable[[Any], None]:
     return method
 
 
+def _exactly(original: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Keras swaps by adding and subtracting, which in bfloat16 would damage both."""
+
+    def swap(callback: keras.callbacks.SwapEMAWeights) -> None:
+        optimizer = callback.model.optimizer
+        if getattr(optimizer, "master_weights", True) or not optimizer.use_ema:
+            return _on_masters(original)(callback)
+        inner = optimizer.inner_optimizer
+        pairs = keras_internals.built_variables(inner), keras_internals.moving_averages(inner)
+        for variable, average in zip(*pairs, strict=True):
+            if average is not None:
+                value = variable.numpy()
+                variable.assign(average.numpy())
+                average.assign(value)
+        return None
+
+    return swap
+
+
 @contextlib.contextmanager
 def swapping_masters() -> Iterator[None]:
-    swap, finalize = keras_internals.patch_average_swaps(_on_masters)
+    swap, finalize = keras_internals.patch_average_swaps(_exactly, _on_masters)
     with swap, finalize:
         yield

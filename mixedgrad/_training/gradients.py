@@ -32,8 +32,13 @@ def merged(gradient: Any, variable: Any) -> Any:
     return tf.IndexedSlices(sums, rows, gradient.dense_shape)
 
 
+def parts_of(optimizer: keras.optimizers.Optimizer) -> list[keras.optimizers.Optimizer]:
+    """Itself, and those inside a `MultiOptimizer`."""
+    return [optimizer, *getattr(optimizer, "optimizers", ())]
+
+
 def is_clipped_by(optimizer: keras.optimizers.Optimizer) -> bool:
-    parts = [optimizer, *getattr(optimizer, "optimizers", ())]  # A `MultiOptimizer` has several.
+    parts = parts_of(optimizer)
     return any(each.clipnorm or each.global_clipnorm or each.clipvalue for each in parts)
 
 

@@ -15,7 +15,15 @@ from mixedgrad._dtypes import widen
 from mixedgrad._notices import warn_once
 from mixedgrad._tf import graphs, keras_internals
 from mixedgrad._tf.runtime import converted, key_of, unconverted
-from mixedgrad._training import arguments, gradients, guard, masters, replicas, saved_state
+from mixedgrad._training import (
+    arguments,
+    gradients,
+    guard,
+    masters,
+    replicas,
+    rounding,
+    saved_state,
+)
 from mixedgrad._training.forwarding import InnerOption, WithExtras, belongs_to_inner
 from mixedgrad._training.ledger import BAD_LOSS, HEALTHY, code_if
 from mixedgrad._training.spikes import Spikes
@@ -24,6 +32,7 @@ from mixedgrad._training.tallies import COUNTERS, Tally
 _OPTIONS = (
     *("name", "initial_scale", "dynamic_growth_steps", "dynamic"),
     *("min_scale", "max_scale", "hysteresis", "max_consecutive_skips", "spike_factor"),
+    "master_weights",
 )
 
 
@@ -71,6 +80,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             skips in a row. `None` lifts the limit.
         spike_factor: If set, a step is also skipped when the gradients' global norm is over this
             many times the recent typical one. 10 is a good start. `fit` then logs `gradient_norm`.
+        master_weights: If false, bfloat16 variables get no master copy, and their slots are
+            bfloat16 too. Updates are computed in float32 and rounded stochastically.
         name: The optimizer's name.
 
     Attributes:
@@ -107,6 +118,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         hysteresis: int = 1,
         max_consecutive_skips: int | None = 100,
         spike_factor: float | None = None,
+        master_weights: bool = True,
         name: str | None = None,
     ) -> None:
         arguments.require_plain(inner_optimizer)
@@ -115,11 +127,13 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         if max_consecutive_skips is not None:
             arguments.require_counts(max_consecutive_skips=max_consecutive_skips)
         arguments.require_spike_factor(spike_factor)
+        arguments.require_flags(master_weights=master_weights)
 
         super().__init__(inner_optimizer, float(initial_scale), dynamic_growth_steps, name=name)
         self.dynamic, self.hysteresis = bool(dynamic), hysteresis
         self.min_scale, self.max_scale = float(min_scale), float(max_scale)
         self.max_consecutive_skips = max_consecutive_skips
+        self._master_weights = bool(master_weights)
         self._create_own_variables()
         self._loss_was_scaled = False
         self._calls_overrides = True
@@ -144,6 +158,11 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             self._set_spike_factor(value)
         else:
             super().__setattr__(name, value)
+
+    @property
+    def master_weights(self) -> bool:
+        """Fixed when the optimizer is made, since it decides what the slots are."""
+        return self._master_weights
 
     @property
     def initial_scale(self) -> float:
@@ -199,11 +218,14 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         if self.built:
             return
         variables, inner = list(var_list), self.inner_optimizer
-        if inner.built and any(map(masters.needs_master, variables)):
+        if not self.master_weights:
+            rounding.require_suitable(variables)
+        mastered = list(filter(masters.needs_master, variables)) if self.master_weights else []
+        if inner.built and mastered:
             self._restart_inner_on_masters()
             inner = self.inner_optimizer
         created = []
-        for variable in filter(masters.needs_master, variables):
+        for variable in mastered:
             created.append(masters.create(variable, inner))
             self._master_of[keras_internals.variable_key(inner, variable)] = created[-1]
         self._masters = created
@@ -384,11 +406,19 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             spike = tally.spikes.judge(health.norm(), self.spike_factor, usable)
         applied, pairs = usable & ~spike, self._master_pairs(variables)
 
-        def step() -> None:
+        given = whole if is_clipped else list(grads)
+
+        def on_masters() -> None:
             masters.refresh(pairs)
-            apply_inner(list(map(widen, whole if is_clipped else grads)), self._updated(variables))
+            apply_inner(list(map(widen, given)), self._updated(variables))
             masters.publish(pairs)
 
+        step: Callable[[], None] = on_masters
+        if not self.master_weights:
+            given = list(map(rounding.compact, given, variables))
+            step = functools.partial(
+                rounding.apply, self.inner_optimizer, apply_inner, given, variables
+            )
         tf.cond(applied, step, lambda: None)
         tally.count(applied=applied, skipped=~applied, overflowed=~usable, spiked=spike)
         return guard.Verdict(cause, health.unusable, health.worst, spike)

@@ -1,0 +1,127 @@
+"""A variable that shows another one in float32, to code that takes it for the real thing."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mixedgrad._tf import distribution, graphs, keras_internals
+from mixedgrad._tf.private import require_attribute
+
+require_attribute(keras.Variable, "_dtype", "_value")
+
+Narrow = Callable[[tf.Tensor], tf.Tensor]
+
+
+class WideView(tf.Variable):
+    """Reads widen `stored`, and writes go through `narrow`. It holds no values of its own."""
+
+    def __init__(self, stored: tf.Variable, narrow: Narrow) -> None:
+        self.stored, self.narrow = stored, narrow
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stored, name)
+
+    def __repr__(self) -> str:
+        return f"<a float32 view of {self.stored!r}>"
+
+    dtype = tf.float32
+    constraint = property(lambda self: self.stored.constraint)
+    device = property(lambda self: self.stored.device)
+    name = property(lambda self: self.stored.name)
+    shape = property(lambda self: self.stored.shape)
+    trainable = property(lambda self: self.stored.trainable)
+
+    @property
+    def _unique_id(self) -> str:
+        """What Keras finds a variable's slots by, which a replica's copy takes from the whole."""
+        return tf.distribute.get_strategy().extended.value_container(self.stored)._unique_id
+
+    def value(self) -> tf.Tensor:
+        return tf.cast(tf.convert_to_tensor(self.stored), tf.float32)
+
+    read_value = value
+
+    def numpy(self) -> Any:
+        return self.value().numpy()
+
+    def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
+        return tf.convert_to_tensor(self.value(), dtype, name=name)
+
+    def assign(self, value: Any, *_: Any, **__: Any) -> "WideView":
+        self.stored.assign(self.narrow(tf.convert_to_tensor(value, tf.float32)))
+        return self
+
+    def assign_add(self, delta: Any, *_: Any, **__: Any) -> "WideView":
+        return self.assign(self.value() + delta)
+
+    def assign_sub(self, delta: Any, *_: Any, **__: Any) -> "WideView":
+        return self.assign(self.value() - delta)
+
+    def scatter_update(self, slices: tf.IndexedSlices, *_: Any, **__: Any) -> "WideView":
+        self.stored.scatter_update(tf.IndexedSlices(self.narrow(slices.values), slices.indices))
+        return self
+
+    def scatter_add(self, slices: tf.IndexedSlices, *_: Any, **__: Any) -> "WideView":
+        """A row that is named twice is rounded once."""
+        if graphs.under_xla():  # Which needs every size in advance.
+            return self.assign_add(
+                tf.math.unsorted_segment_sum(slices.values, slices.indices, self.shape[0])
+            )
+        rows, places = tf.unique(slices.indices)
+        sums = tf.math.unsorted_segment_sum(slices.values, places, tf.size(rows))
+        before = tf.cast(tf.gather(self.stored, rows), tf.float32)
+        return self.scatter_update(tf.IndexedSlices(before + sums, rows))
+
+    def scatter_sub(self, slices: tf.IndexedSlices, *_: Any, **__: Any) -> "WideView":
+        return self.scatter_add(tf.IndexedSlices(-slices.values, slices.indices))
+
+
+def _wrap_update(original: Callable[..., Any]) -> Callable[..., Any]:
+    def update(extended: Any, var: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(var, WideView):
+            return original(extended, var, fn, *args, **kwargs)
+
+        def on_one_copy(copy: tf.Variable, *args: Any, **kwargs: Any) -> None:
+            fn(WideView(copy, var.narrow), *args, **kwargs)
+
+        return original(extended, var.stored, on_one_copy, *args, **kwargs)
+
+    return update
+
+
+_strategies_see_through = distribution.patch_update(_wrap_update)
+
+
+def stand_in(variable: Any, narrow: Narrow) -> Any:
+    """A view of the same kind as `variable`, Keras's or TensorFlow's."""
+    if not isinstance(variable, keras.Variable):
+        return WideView(variable, narrow)
+    twin = object.__new__(type(variable))
+    vars(twin).update(vars(variable), _value=WideView(variable._value, narrow), _dtype="float32")
+    return twin
+
+
+@contextlib.contextmanager
+def seen_by(
+    optimizers: Sequence[keras.optimizers.Optimizer],
+    weights: dict[int, Any],
+    slots: Sequence[tuple[keras.Variable, Narrow]],
+) -> Iterator[None]:
+    """Shows optimizers their slots in float32, and for each weight's `id` its stand-in.
+
+    The weights themselves stay as they are, for any other thread that is running the model.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_strategies_see_through)
+        for slot, narrow in slots:
+            stack.enter_context(
+                keras_internals.shadowed(slot, "_value", WideView(slot._value, narrow))
+            )
+            stack.enter_context(keras_internals.shadowed(slot, "_dtype", "float32"))
+        for each in optimizers:
+            seen = [weights.get(id(v), v) for v in keras_internals.built_variables(each)]
+            stack.enter_context(keras_internals.shadowed(each, "_trainable_variables", seen))
+        yield
