@@ -219,15 +219,19 @@ def hessian(
 
 
 @unconverted
-def per_example_gradients(loss_fn: Function, sources: Any, *batch: Any) -> Any:
+def per_example_gradients(
+    loss_fn: Function, sources: Any, *batch: Any, max_bytes: int | None = None
+) -> Any:
     """Each example's gradient, shaped like `sources` with a leading batch axis.
 
     Args:
         loss_fn: Takes `*batch`, cut down to a batch of one example, and returns its loss.
         sources: Variables, tensors or wrappers that `loss_fn` reads, in any nested structure.
         *batch: Tensors or arrays, or nested structures of them, with the same first dimension.
+        max_bytes: Working memory beside the result. The default is 256 MiB.
     """
     require_function(loss_fn)
+    limit = Request.checked(max_bytes=max_bytes).limits.max_bytes
     structure = Structure(sources)
     tensors = [tf.convert_to_tensor(member) for member in tf.nest.flatten(batch)]
     if not tensors or not all(
@@ -245,7 +249,7 @@ def per_example_gradients(loss_fn: Function, sources: Any, *batch: Any) -> Any:
             loss = converted(loss_fn)(*tf.nest.pack_sequence_as(batch, example))
         return dense(tape.gradient(loss, leaves, unconnected_gradients="zero"))
 
-    return structure.pack(map_examples(one_example, tensors), composites=False)
+    return structure.pack(map_examples(one_example, tensors, limit), composites=False)
 
 
 def _constant(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """Applying a linear map to every basis vector: vectorized in chunks, or one by one."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,17 +8,14 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import cast, wide_dtype
 from mixedgrad._jacobians.batching import run_batched
+from mixedgrad._jacobians.chunks import Pieces, in_chunks
 from mixedgrad._jacobians.program import NotVectorizableError, Program
 from mixedgrad._notices import warn_once
 from mixedgrad._rules.batching import Rows
 from mixedgrad._shapes import as_vector, join, shape_of, size_of
 from mixedgrad._sources import Leaf
-from mixedgrad._tf import graphs
 
 DEFAULT_MAX_BYTES = 256 * 2**20
-
-# For `count` rows from `start`, each result's piece, shaped [before, count, after].
-_Pieces = Callable[[Any, Any], list[tf.Tensor | None]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +85,7 @@ class Sweep:
             for index, y in enumerate(self.function(vector))
         ]
 
-    def _vectorized(self, program: Program) -> _Pieces:
+    def _vectorized(self, program: Program) -> Pieces:
         def pieces(start: Any, count: Any) -> list[tf.Tensor | None]:
             basis = self._basis(start, count)
             examples, _ = self._split(self.seeded)
@@ -122,54 +118,16 @@ class Sweep:
             try:
                 if static and chunk >= total:
                     return self._vectorized(program)(0, total)
-                if static:
-                    chunk = math.ceil(total / math.ceil(total / chunk))
-                else:
-                    chunk = tf.clip_by_value(total, 1, chunk)
                 return self._in_chunks(self._vectorized(program), total, chunk, connected)
             except NotVectorizableError as reason:
                 announce_loop(reason)
         return self._in_chunks(self._one_row, total, 1, connected)
 
     def _in_chunks(
-        self, pieces: _Pieces, total: Any, chunk: Any, connected: Sequence[bool]
+        self, pieces: Pieces, total: Any, most: int, connected: Sequence[bool]
     ) -> list[tf.Tensor | None]:
-        """Writes chunks into the results in place: joining them at the leaf would double memory."""
-        indices = [index for index, flag in enumerate(connected) if flag]
-        turns = (total + chunk - 1) // chunk
-
-        def write(turn: tf.Tensor, buffers: list[tf.Tensor]) -> tuple[Any, list[tf.Tensor]]:
-            start = tf.minimum(turn * chunk, total - chunk)  # The last chunk overlaps.
-            made = pieces(start, chunk)
-            return turn + 1, [
-                _written(buffer, made[index], start, chunk)
-                for index, buffer in zip(indices, buffers, strict=True)
-            ]
-
-        layouts = [self._layout(self.results[index]) for index in indices]
-        empty = [
-            tf.zeros(as_vector([before, total, after]), self._dtype(index))
-            for index, (before, after) in zip(indices, layouts, strict=True)
+        layouts = [
+            (*self._layout(leaf), self._dtype(index)) if connected[index] else None
+            for index, leaf in enumerate(self.results)
         ]
-        _, filled = tf.while_loop(
-            lambda turn, _: turn < turns,
-            write,
-            (0, empty),
-            parallel_iterations=1,
-            maximum_iterations=turns,
-        )
-        by_index = dict(zip(indices, filled, strict=True))
-        return [by_index.get(index) for index in range(len(connected))]
-
-
-def _written(buffer: tf.Tensor, piece: Any, start: tf.Tensor, count: Any) -> tf.Tensor:
-    if graphs.under_xla():  # It needs a slice's bounds to be constants, and scatters in place.
-        grid = tf.meshgrid(tf.range(tf.shape(buffer)[0]), start + tf.range(count), indexing="ij")
-        updated = tf.tensor_scatter_nd_update(buffer, tf.stack(grid, -1), piece)
-    else:  # Here a scatter would copy the buffer.
-        bounds = {"begin": [0, start], "end": [0, start + count], "strides": [1, 1]}
-        updated = tf.raw_ops.TensorStridedSliceUpdate(
-            input=buffer, value=piece, begin_mask=1, end_mask=1, **bounds
-        )
-    updated.set_shape(buffer.shape)
-    return updated
+        return in_chunks(pieces, layouts, total, most)

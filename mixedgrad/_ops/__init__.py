@@ -18,6 +18,7 @@ from mixedgrad._ops import (  # noqa: F401 (importing a family registers it)
     movement,
     pooling,
     py_function,
+    randomness,
     reductions,
     resizing,
     sampling,

@@ -191,3 +191,18 @@ def call(op: tf.Operation, values: Sequence[Value], batch: Batch) -> list[Value]
         return [each.along(0) if isinstance(each, Rows) else each for each in results]
 
     return [Rows(each) if varies[index] else each for index, each in enumerate(compiled())]
+
+
+def row_by_row(op: tf.Operation, values: Sequence[Value], batch: Batch) -> list[Value] | None:
+    """For a random op, whose kernel takes one seed. Each row gets what its own seed gives."""
+    if not all(y.shape.is_fully_defined() for y in op.outputs):
+        return None
+    stacks = [each.along(0) if isinstance(each, Rows) else None for each in values]
+
+    def one(row: tf.Tensor) -> list[tf.Tensor]:
+        pairs = zip(values, stacks, strict=True)
+        inputs = [value if stack is None else tf.gather(stack, row) for value, stack in pairs]
+        return op_defs.run(op.type, inputs, op.get_attr)
+
+    specs = [tf.TensorSpec(y.shape, y.dtype) for y in op.outputs]
+    return list(map(Rows, tf.map_fn(one, tf.range(batch.rows), fn_output_signature=specs)))

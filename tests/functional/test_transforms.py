@@ -165,8 +165,7 @@ def test_per_example_gradients_with_an_unknown_batch_size_and_dropout():
         input_signature=[tf.TensorSpec([None, 50])],
         autograph=False,
     )
-    with pytest.warns(UserWarning, match="side effects"):
-        first, second = compiled(tf.ones([2, 50])).numpy()
+    first, second = compiled(tf.ones([2, 50])).numpy()
     assert set(first) == {0, 2}
     assert (first != second).any()
 

@@ -35,6 +35,9 @@ ELSEWHERE = {
     "test_version_1_control_flow_is_refused": "Enter Exit Merge NextIteration Switch",
     "test_a_custom_gradient_may_return_slices": "CustomGradient",
     "test_by_a_variable_of_unknown_length": "VariableShape",
+    "test_each_kind_of_draw": """StatelessRandomGetKeyCounter StatelessRandomNormalV2
+        StatelessRandomUniformV2 StatelessRandomUniformIntV2 StatelessRandomUniformFullIntV2
+        StatelessTruncatedNormalV2 Bitcast""",
     "test_cudnn": "CudnnRNN CudnnRNNV2 CudnnRNNV3",
 }
 # TensorFlow's rules that differences can't judge, by the start of the op's name.
