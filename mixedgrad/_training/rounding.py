@@ -1,8 +1,8 @@
 """Updating bfloat16 variables with no master copy: in float32, and rounded at random.
 
 Rounding to nearest loses every change below half a unit in the last place. Rounding up with the
-probability that leaves the mean unchanged loses none on average. The random bits depend only on
-the step count and on the place, so they need no state, and are the same on every replica.
+probability that leaves the mean unchanged loses none on average. The random bits are a hash of the
+step count and of what is written where, so they need no state, and are the same on every replica.
 """
 
 import collections
@@ -44,33 +44,49 @@ def require_suitable(variables: Sequence[Any]) -> None:
 
 
 def _mixed(bits: tf.Tensor) -> tf.Tensor:
-    """MurmurHash3's finalizer: each bit of the input flips about half of the result's."""
+    """MurmurHash3's finalizer, less its last shift, which changes only the lower half."""
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         bits = (bits ^ tf.bitwise.right_shift(bits, shift)) * factor
-    return bits ^ tf.bitwise.right_shift(bits, 16)
+    return bits
 
 
-def _random_bits(shape: Any, step: tf.Tensor, salt: int) -> tf.Tensor:
-    if not graphs.under_xla() or tf.is_tensor(shape):
-        seed = tf.stack([tf.cast(step, tf.int64), salt])
-        return tf.random.stateless_uniform(
-            as_vector(shape), seed, None, None, tf.uint32, alg="philox"
-        )
-    # XLA fuses a hash into the update's kernel. Its own generator would write the bits to memory.
-    key = _mixed(_mixed(tf.cast(step, tf.uint32)) + salt)
-    for axis, length in enumerate(shape):
-        stride = math.prod(shape[axis + 1 :]) * 0x9E3779B9 % 2**32
-        places = tf.reshape(tf.range(length), [-1] + [1] * (len(shape) - axis - 1))
+def _hashed(x: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
+    """XLA fuses this into the update's kernel. Its own generator would write the bits to memory.
+
+    The value stands for the variable in the key, so that variables of one shape share a kernel.
+    """
+    key = _mixed(tf.cast(step, tf.uint32) + 1)
+    for axis, length in enumerate(x.shape):
+        stride = math.prod(x.shape[axis + 1 :]) * 0x9E3779B9 % 2**32
+        places = tf.reshape(tf.range(length), [-1] + [1] * (x.shape.rank - axis - 1))
         key = key + tf.cast(places, tf.uint32) * stride
-    return _mixed(key)
+    return _mixed(key + tf.bitcast(x, tf.uint32) * 0x27D4EB2F)
+
+
+def _rounded_by(x: tf.Tensor, random_bits: tf.Tensor) -> tf.Tensor:
+    bits = tf.bitcast(tf.clip_by_value(x, -_LARGEST, _LARGEST), tf.uint32)
+    noisy = bits + tf.bitwise.right_shift(random_bits, 16)
+    rounded = tf.bitcast(noisy & 0xFFFF0000, tf.float32)
+    return tf.cast(tf.where(tf.math.is_finite(x), rounded, x), tf.bfloat16)
+
+
+# A function, or its 60 ops would be traced and kept three times over for each weight.
+@tf.function(autograph=False)
+def _rounded_by_hash(x: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
+    return _rounded_by(x, _hashed(x, step))
 
 
 def stochastically_rounded(x: tf.Tensor, step: tf.Tensor, salt: int) -> tf.Tensor:
     """One of the two bfloat16 neighbours of each float32 value, with that value as its mean."""
-    noise = tf.bitwise.right_shift(_random_bits(shape_of(x), step, salt), 16)
-    bits = tf.bitcast(tf.clip_by_value(x, -_LARGEST, _LARGEST), tf.uint32)
-    rounded = tf.bitcast((bits + noise) & 0xFFFF0000, tf.float32)
-    return tf.cast(tf.where(tf.math.is_finite(x), rounded, x), tf.bfloat16)
+    if graphs.under_xla() and x.shape.is_fully_defined():
+        # Called as it is, it would log a warning about retracing after five shapes.
+        specs = (tf.TensorSpec(each.shape, each.dtype) for each in (x, step))
+        return _rounded_by_hash.get_concrete_function(*specs)(x, step)
+    seed = tf.stack([tf.cast(step, tf.int64), salt])
+    shape = as_vector(shape_of(x))
+    return _rounded_by(
+        x, tf.random.stateless_uniform(shape, seed, None, None, tf.uint32, alg="philox")
+    )
 
 
 def _rounder(step: tf.Tensor, name: str) -> views.Narrow:

@@ -47,15 +47,25 @@ class TestRounding:
         assert (abs(found.mean(1) - points) < 4 * (high - low) / 2 / 2**7.5).all()
 
     def test_places_steps_and_writes_are_independent(self, run):
-        half_way = tf.fill([128, 128], 1 + ULP / 2)
-        draw = lambda step, salt: (
-            array(run(lambda step: stochastically_rounded(half_way, step, salt), tf.constant(step)))
-            > 1
-        )
+        def draw(step, write):
+            half_way = tf.fill([128, 128], 2.0**write * (1 + ULP / 2))
+            rounded = lambda x, step: stochastically_rounded(x, step, write)
+            return array(run(rounded, half_way, tf.constant(step))) > 2**write
+
         base = draw(0, 0)
         others = [draw(1, 0), draw(0, 1), np.roll(base, 1, 0), np.roll(base, 1, 1), base.T]
         assert all(abs(np.mean(base == other) - 0.5) < 0.02 for other in others)
         assert (base == draw(0, 0)).all()
+
+    def test_one_place_is_unbiased_over_steps(self, run):
+        rounded = lambda step: stochastically_rounded(tf.constant([1 + ULP / 4] * 8), step, 0)
+        found = run(
+            lambda steps: tf.map_fn(rounded, steps, fn_output_signature=tf.bfloat16), tf.range(1000)
+        )
+        ups = array(found) > 1
+        # Four standard deviations of a share of 1,000 draws.
+        assert (abs(ups.mean(0) - 1 / 4) < 0.055).all()
+        assert (abs((ups[1:] & ups[:-1]).mean(0) - 1 / 16) < 0.036).all()
 
     def test_exact_and_special_values_stay_and_nothing_overflows(self, run):
         nan = np.array([0x7FFFFFFF], "uint32").view("float32")[0]  # A GPU's.
