@@ -9,7 +9,7 @@ from mixedgrad._recompute.backward import Stage, is_given
 from mixedgrad._rules.declared import held_back
 from mixedgrad._rules.registry import Rerun, entry_for
 from mixedgrad._rules.walker import Walker
-from mixedgrad._tf import rewiring
+from mixedgrad._tf import rewiring, xla
 from mixedgrad._tf.runtime import key_of
 
 # Enough for the norms and activations between two products.
@@ -68,6 +68,22 @@ class Gates:
         self._since[0].ops[:0] = added
         self._finished, self._gate, self._uses = [], passed, self._uses + 1
         return dict(zip(map(key_of, starts), values, strict=True))
+
+
+def delay_draws(forward: Sequence[tf.Operation]) -> None:
+    """Makes each stateless draw wait for the product before it.
+
+    A draw depends on its seed alone, so on a CPU XLA would hold all of them from the start.
+    """
+    product = None
+    for op in forward:
+        keys = [index for index, x in enumerate(op.inputs) if x.dtype == tf.uint64]
+        if keys and product is not None and op.type.startswith("Stateless"):
+            before = op.graph.num_operations()
+            (key,) = xla.tied([op.inputs[keys[0]]], product.outputs[:1])
+            rewiring.redirect(op, keys[0], key)
+            rewiring.note_as_late(op.graph, op.graph.get_operations()[before:])
+        product = op if _is_product(op) and op.outputs[0].dtype.is_floating else product
 
 
 def _is_product(op: tf.Operation) -> bool:

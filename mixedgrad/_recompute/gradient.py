@@ -12,6 +12,7 @@ from mixedgrad._notices import warn_once
 from mixedgrad._recompute.backward import Stage, stages_of
 from mixedgrad._recompute.copies import recompute
 from mixedgrad._recompute.eligible import Eligible
+from mixedgrad._recompute.gates import delay_draws
 from mixedgrad._recompute.plans import Plan
 from mixedgrad._recompute.problem import Problem, problem_of
 from mixedgrad._recompute.search import Search
@@ -49,6 +50,8 @@ def frugally(record: Record, share: float) -> Callable[[Pass], list[Adjoint]]:
                 plan = _plan(problem_of(forward, stages, eligible, walker), share)
                 again = set(itertools.compress(forward, plan.again))
                 recompute(stages, lambda _: again, walker)
+                if walker.options.is_for_cpu and graphs.under_xla():
+                    delay_draws(forward)
         return adjoints
 
     return run

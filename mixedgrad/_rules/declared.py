@@ -99,7 +99,8 @@ def held_back(
     tensors: Sequence[tf.Tensor], after: Sequence[tf.Tensor], walker: Walker
 ) -> list[tf.Tensor]:
     """`xla.held_back`, with a derivative."""
+    held = xla.held_back(tensors, after, on_cpu=walker.options.is_for_cpu)
     return [
         declared(new, _Copy(), [old], walker) if old.dtype in DIFFERENTIABLE else new
-        for new, old in zip(xla.held_back(tensors, after), tensors, strict=True)
+        for new, old in zip(held, tensors, strict=True)
     ]

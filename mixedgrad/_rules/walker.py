@@ -25,6 +25,11 @@ class Options:
     # Whether the walk has passed an op whose slope may be infinite.
     past_steep_op: bool = False
 
+    @property
+    def is_for_cpu(self) -> bool:
+        """A guess that affects only speed. With no accelerator, "auto" has become "float32"."""
+        return self.kernels in ("float32", "emulated")
+
 
 class NoForwardModeError(ValueError):
     """Says why forward mode can't be used on a path."""

@@ -35,15 +35,23 @@ def stored(tensor: tf.Tensor) -> tf.Tensor:
     return _ops.xla_optimization_barrier([tensor])[0] if allowed else tensor
 
 
-def held_back(tensors: Sequence[tf.Tensor], after: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+def tied(tensors: Sequence[tf.Tensor], after: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """The same values, by way of arithmetic that XLA can't do before it has all of `after`."""
+    firsts = (tf.math.real(tf.reshape(each, [-1])[:1]) for each in after)
+    # XLA sees through a simpler falsehood, such as a size below 0.
+    never = tf.reduce_any(tf.concat([(first < 0) & (first > 0) for first in firsts], 0))
+    return [x | never if x.dtype == tf.bool else x - tf.cast(never, x.dtype) for x in tensors]
+
+
+def held_back(
+    tensors: Sequence[tf.Tensor], after: Sequence[tf.Tensor], *, on_cpu: bool
+) -> list[tf.Tensor]:
     """The same values, which XLA takes for new ones, and can't use before it has the last one."""
-    if _BARRIER_TAKES_ANY_SIZE:
+    # For a CPU it drops barriers before it schedules, and then runs each op as early as it can.
+    if _BARRIER_TAKES_ANY_SIZE and not on_cpu:
         return _ops.xla_optimization_barrier([*tensors, *after])[: len(tensors)]
-    # Older versions also drop barriers before they merge equal ops, on a CPU.
     *others, last = tensors
-    never = tf.reduce_any(tf.abs(tf.reshape(last, [-1])[:1]) < 0)
-    tied = (x | never if x.dtype == tf.bool else x - tf.cast(never, x.dtype) for x in others)
-    return [*tied, last]
+    return [*tied(others, [last, *after]), last]
 
 
 def float32_product(left: tf.Tensor, right: tf.Tensor, summed: Axes, batch: Axes) -> tf.Tensor:

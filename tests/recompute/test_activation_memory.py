@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import re
 import warnings
 
 import keras
@@ -100,6 +102,16 @@ def test_xla_does_not_merge_the_copies_with_their_originals():
     model, x = mlp(*[16] * 7), normal(64, 16)
     plain, frugal = (reading.compiled_products(step_of(model, share), x) for share in (1, 0.6))
     assert frugal - plain == len(recomputed(step_of(model, 0.6), x)) > 0
+
+
+@out_of_reach
+def test_on_a_cpu_xla_draws_each_mask_only_when_it_is_needed():
+    blocks = [each for _ in range(8) for each in (layers.Dense(64), layers.Dropout(0.5))]
+    model, x = keras.Sequential([keras.Input((64,)), *blocks]), tf.TensorSpec([512, 64])
+    step = tf.function(step_of(model, 0.01), jit_compile=True, autograph=False)
+    schedule = step.experimental_get_compiler_ir(x)(stage="optimized_hlo").split("ENTRY")[1]
+    kinds = re.findall(r'op_type="(MatMul|StatelessRandomUniformV2)"', schedule)
+    assert sum(kind != "MatMul" for kind, _ in itertools.groupby(kinds)) > 8
 
 
 def test_an_eager_tape_says_once_that_it_keeps_everything():
