@@ -1,4 +1,4 @@
-"""Fine-tunes a pretrained language model from Hugging Face on a text file, with LoRA.
+"""Fine-tunes a pretrained language model from Hugging Face on a text file, with LoRA or whole.
 
 The last tenth of the text is held out, and its perplexity is printed before and after.
 """
@@ -34,7 +34,9 @@ parser.add_argument(
 )
 parser.add_argument("--encoding", help="the file's encoding (default: detected)")
 parser.add_argument(
-    "--policy", default="mixed_float16", choices=["mixed_float16", "mixed_bfloat16", "float32"]
+    "--policy",
+    default="mixed_float16",
+    choices=["mixed_float16", "mixed_bfloat16", "bfloat16", "float32"],
 )
 parser.add_argument(
     "--kernels",
@@ -47,8 +49,27 @@ parser.add_argument("--steps", type=positive, default=50)
 parser.add_argument("--batch-size", type=positive, default=4)
 parser.add_argument("--length", type=positive, default=64, help="the tokens in each example")
 parser.add_argument("--rank", type=positive, default=8)
+parser.add_argument(
+    "--all-weights", action="store_true", help="train the whole model, without LoRA"
+)
+parser.add_argument(
+    "--activation-memory", type=float, default=1.0, help="the share of the activations to keep"
+)
+parser.add_argument(
+    "--master-weights",
+    action=argparse.BooleanOptionalAction,
+    default=True,
+    help="float32 copies of bfloat16 weights, and float32 slots",
+)
 parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("out/lora"))
 args = parser.parse_args()
+if not 0 < args.activation_memory <= 1:
+    parser.error(f"--activation-memory must be in (0, 1]. Received: {args.activation_memory}")
+if not args.master_weights and not (args.policy == "bfloat16" and args.all_weights):
+    parser.error(
+        "--no-master-weights needs --policy bfloat16 and --all-weights. Mixed policies and LoRA "
+        "train float32 weights, which have no masters."
+    )
 
 HELD_OUT_BATCHES = 8  # At most, so that a large file takes no longer.
 
@@ -87,13 +108,15 @@ model = keras_hub.models.CausalLM.from_preset(f"hf://{args.model}", preprocessor
 longest = getattr(model.backbone, "max_sequence_length", math.inf)
 if args.length > longest:
     sys.exit(f"--length must be at most {longest} for {args.model}. Received: {args.length}.")
-model.backbone.enable_lora(args.rank)
-model.compile(
-    keras.optimizers.AdamW(keras.optimizers.schedules.CosineDecay(2e-3, args.steps)),
-    keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-    jit_compile=True,
-)
-mg.attach(model, kernels=args.kernels)
+if not args.all_weights:
+    model.backbone.enable_lora(args.rank)
+rate = keras.optimizers.schedules.CosineDecay(5e-5 if args.all_weights else 2e-3, args.steps)
+optimizer = keras.optimizers.AdamW(rate)
+if not args.master_weights:
+    optimizer = mg.LossScaleOptimizer(optimizer, 1, dynamic=False, master_weights=False)
+loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+model.compile(optimizer, loss, jit_compile=True)
+mg.attach(model, kernels=args.kernels, activation_memory=args.activation_memory)
 
 
 def perplexity() -> float:
@@ -104,7 +127,12 @@ def perplexity() -> float:
 before = perplexity()
 model.fit(x, y, args.batch_size, shuffle=False)
 args.out.mkdir(parents=True, exist_ok=True)
-adapter = args.out / f"{args.policy}.lora.h5"
-model.backbone.save_lora_weights(adapter)
 print(f"Held-out perplexity, {args.policy}: {before:.2f} before, {perplexity():.2f} after")
-print(f"The LoRA weights are in {adapter}. Load them with model.backbone.load_lora_weights.")
+if args.all_weights:
+    path = args.out / f"{args.policy}.weights.h5"
+    model.backbone.save_weights(path)
+    print(f"The weights are in {path}. Load them with model.backbone.load_weights.")
+else:
+    path = args.out / f"{args.policy}.lora.h5"
+    model.backbone.save_lora_weights(path)
+    print(f"The LoRA weights are in {path}. Load them with model.backbone.load_lora_weights.")

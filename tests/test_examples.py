@@ -122,18 +122,40 @@ def test_a_pretrained_model_is_fine_tuned_on_a_folder_of_images(example, tmp_pat
 @pytest.mark.finetune
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("policy", "encoding"), [("mixed_float16", "utf-16"), ("mixed_bfloat16", "cp1252")]
+    ("policy", "encoding", "options", "saved"),
+    [
+        ("mixed_float16", "utf-16", "", "lora"),
+        (
+            "bfloat16",
+            "cp1252",
+            "--all-weights --no-master-weights --activation-memory 0.5",
+            "weights",
+        ),
+    ],
+    ids=["lora", "whole"],
 )
-def test_a_language_model_is_fine_tuned_on_a_text_file(example, tmp_path, policy, encoding):
+def test_a_language_model_is_fine_tuned_on_a_text_file(
+    example, tmp_path, policy, encoding, options, saved
+):
     text = (EXAMPLES / "as_you_like_it.txt").read_text()[:3000].replace("'", "\u2019")
     (tmp_path / "play.txt").write_text(text, encoding, newline="\r\n")
     small = "--steps", 8, "--length", 16, "--batch-size", 2
-    printed = example("lora", "--text", "play.txt", "--policy", policy, *small)
+    printed = example("lora", "--text", "play.txt", "--policy", policy, *small, *options.split())
     before, after = numbers(r"([\d.]+) before, ([\d.]+) after", printed)
     assert after < before < 1000
     assert "8/8" in printed
     assert numbers(r"skipped_steps: (\S+)", printed)[-1] == 0
-    assert (tmp_path / f"out/lora/{policy}.lora.h5").exists()
+    assert (tmp_path / f"out/lora/{policy}.{saved}.h5").exists()
+
+
+@pytest.mark.finetune
+@pytest.mark.parametrize(
+    "options", ["--no-master-weights --policy bfloat16", "--activation-memory 0"]
+)
+def test_a_memory_option_that_cant_work_is_refused(example, capsys, options):
+    with pytest.raises(SystemExit):
+        example("lora", *options.split())
+    assert re.search(f"error: {options.split()[0]} (needs|must)", capsys.readouterr().err)
 
 
 @pytest.mark.finetune
