@@ -90,6 +90,7 @@ CORE = (
     *("test_fit_gives_up", "test_closed_forms", "test_files_from_the_first_release"),
     *("test_files_with_spike_state", "traced_before", "test_train_on_batch", "an_epoch_of_skips"),
     *("test_aliases.py::test_install", "a_step_writes[Twice", "test_swapping_in_the_averages"),
+    *("test_slow_averages_decay", "test_a_skip_leaves_no_trace_and_a_resumed"),
 )
 
 

@@ -17,11 +17,12 @@ def weighted_mean(_, y):
     return keras.ops.mean(y * weights)
 
 
-def gradients_of_one_step(model, x, *, jit_compile=True):
+def gradients_of_one_step(model, x, *, jit_compile=True, **options):
     """Under XLA, or else eagerly. Stock's and ours by each weight's id, from the momentum."""
     start, found = values(model.variables), []
     y = keras.tree.map_structure(lambda _: np.zeros(len(keras.tree.flatten(x)[0])), model.output)
-    for prepare in (lambda model: model, lambda model: mg.attach(model, kernels="emulated")):
+    attach = lambda model: mg.attach(model, kernels="emulated", **options)
+    for prepare in (lambda model: model, attach):
         for variable, value in zip(model.variables, start, strict=True):
             variable.assign(value)
         inner = keras.optimizers.SGD(1.0, momentum=0.5)

@@ -39,6 +39,7 @@ FAMILIES = {
 # Each family takes one policy, to keep this short. keras-hub's T5 gives NaN in float16, and in
 # DenseNet XLA settles max pooling's float16 ties differently in the two programs.
 IN_BFLOAT16 = {"Bert", "DenseNet", "Gemma", "Llama", "T5"}
+RECOMPUTED = {"GPT2", "Llama", "ResNet", "T5"}
 
 
 def batch_for(spec):
@@ -59,7 +60,9 @@ def test_a_step_matches_stock(family):
     backbone = getattr(keras_hub.models, f"{family}Backbone")(**FAMILIES[family])
     results = [keras.layers.Flatten()(each) for each in keras.tree.flatten(backbone.output)]
     model = keras.Model(backbone.input, keras.ops.concatenate(results, 1))
-    stock, ours = gradients_of_one_step(model, keras.tree.map_structure(batch_for, backbone.input))
+    x = keras.tree.map_structure(batch_for, backbone.input)
+    share = 0.3 if family in RECOMPUTED else 1
+    stock, ours = gradients_of_one_step(model, x, activation_memory=share)
     assert worst_error(model.trainable_weights, stock, ours) < LIMITS[policy]
 
 
