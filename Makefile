@@ -28,8 +28,8 @@ lint: $(VENV)/has-lint ## Run ruff on all code; check the source's types and imp
 bench: $(VENV)/has-$(BENCH_EXTRA) ## Measure accuracy, time and memory (ARGS=accelerator for one part)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-pretrained: ## Measure gradient error and spikes on pretrained models (downloads them)
-	$(MAKE) bench VENV=.venv-finetune BENCH_EXTRA=finetune ARGS=pretrained
+bench-pretrained: ## Measure gradient error, spikes and memory on pretrained models (downloads them)
+	$(MAKE) bench VENV=.venv-finetune BENCH_EXTRA=finetune ARGS="$(or $(ARGS),pretrained bert)"
 
 docs: $(VENV)/has-docs ## Build the site in site/
 	$(BIN)/mkdocs build --strict

@@ -9,6 +9,7 @@ PARTS = (
     "growth",
     "guards",
     "jacobians",
+    "memory",
     "penalties",
     "spikes",
     "startup",
@@ -19,7 +20,7 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; the default is all")
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("out"), help="for plots")
     arguments = parser.parse_args()
-    if not set(arguments.parts) <= {*PARTS, "pretrained"}:  # That one needs keras-hub.
+    if not set(arguments.parts) <= {*PARTS, "pretrained", "bert"}:  # Those two need keras-hub.
         parser.error(f"parts must be among {PARTS}")
     arguments.out.mkdir(parents=True, exist_ok=True)
     for part in arguments.parts or PARTS:

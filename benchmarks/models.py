@@ -1,6 +1,9 @@
 """The models that accuracy and cost are measured on. Each follows the global dtype policy."""
 
+import functools
 import itertools
+from collections.abc import Callable
+from typing import Any
 
 import keras
 import numpy as np
@@ -44,14 +47,56 @@ def residual_cnn(blocks: int = 4, side: int = 56, channels: int = 64) -> keras.M
     return keras.Model(inputs, layers.Dense(10)(layers.GlobalAveragePooling2D()(x)))
 
 
+def transformer_block(x: keras.KerasTensor, heads: int) -> keras.KerasTensor:
+    width, normed = x.shape[-1], layers.LayerNormalization()(x)
+    x = layers.Add()([x, layers.MultiHeadAttention(heads, width // heads)(normed, normed)])
+    hidden = layers.Dense(4 * width, "gelu")(layers.LayerNormalization()(x))
+    return layers.Add()([x, layers.Dense(width)(hidden)])
+
+
 def transformer(blocks: int = 2, length: int = 32, width: int = 64, heads: int = 4) -> keras.Model:
     x = inputs = keras.Input((length, width))
     for _ in range(blocks):
-        normed = layers.LayerNormalization()(x)
-        x = layers.Add()([x, layers.MultiHeadAttention(heads, width // heads)(normed, normed)])
-        hidden = layers.Dense(4 * width, "gelu")(layers.LayerNormalization()(x))
-        x = layers.Add()([x, layers.Dense(width)(hidden)])
+        x = transformer_block(x, heads)
     return keras.Model(inputs, layers.Dense(10)(layers.GlobalAveragePooling1D()(x)))
+
+
+def _in_blocks(shape: tuple[int, ...], *blocks: Callable[..., keras.KerasTensor]) -> keras.Model:
+    """Each function becomes a model of its own, which `keras.remat` can be put around."""
+    stack = keras.Sequential([keras.Input(shape)])
+    for index, block in enumerate(blocks):
+        x = keras.Input(shape, dtype=keras.config.dtype_policy().compute_dtype if index else None)
+        stack.add(keras.Model(x, block(x)))
+        shape = stack.layers[-1].output_shape[1:]
+    return stack
+
+
+def transformer_in_blocks(blocks: int = 8) -> keras.Model:
+    head = keras.Sequential([layers.GlobalAveragePooling1D(), layers.Dense(10)])
+    return _in_blocks((512, 768), *[lambda x: transformer_block(x, 12)] * blocks, head)
+
+
+def resnet50_in_blocks() -> keras.Model:
+    def convolved(x: keras.KerasTensor, filters: int, size: int, stride: int = 1) -> Any:
+        x = layers.Conv2D(filters, size, stride, padding="same", use_bias=False)(x)
+        return layers.BatchNormalization()(x)
+
+    def stem(x: keras.KerasTensor) -> keras.KerasTensor:
+        return layers.MaxPooling2D(3, 2, "same")(layers.ReLU()(convolved(x, 64, 7, 2)))
+
+    def bottleneck(width: int, stride: int, x: keras.KerasTensor) -> keras.KerasTensor:
+        y = layers.ReLU()(convolved(x, width, 1))
+        y = convolved(layers.ReLU()(convolved(y, width, 3, stride)), 4 * width, 1)
+        shortcut = x if x.shape == y.shape else convolved(x, 4 * width, 1, stride)
+        return layers.ReLU()(layers.Add()([shortcut, y]))
+
+    blocks = [
+        functools.partial(bottleneck, 64 * 2**stage, 2 if stage and not index else 1)
+        for stage, count in enumerate((3, 4, 6, 3))
+        for index in range(count)
+    ]
+    head = keras.Sequential([layers.GlobalAveragePooling2D(), layers.Dense(10)])
+    return _in_blocks((224, 224, 3), stem, *blocks, head)
 
 
 def lstm(steps: int = 200, unroll: bool = False) -> keras.Model:

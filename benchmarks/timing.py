@@ -49,15 +49,23 @@ def resident_bytes(field: str = "VmRSS") -> int:
     return int(re.search(rf"{field}:\s+(\d+)", status)[1]) * 1024
 
 
-def _peak_growth(prepare: Callable[..., Callable[[], Any]], args: Sequence[Any]) -> int:
+def resident_peak(
+    call: Callable[[], Any], between: Callable[[], None] = lambda: None
+) -> tuple[int, int]:
+    """Resident memory before a second call, and at its peak. It changes how memory is allocated."""
     _tune_malloc(_M_MMAP_THRESHOLD, 2**16)  # Give freed tensors back to the system at once.
-    call = prepare(*args)
     call()
+    between()
     ctypes.CDLL("libc.so.6").malloc_trim(0)
     pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     before = resident_bytes()
     call()
-    return resident_bytes("VmHWM") - before
+    return before, resident_bytes("VmHWM")
+
+
+def _peak_growth(prepare: Callable[..., Callable[[], Any]], args: Sequence[Any]) -> int:
+    before, peak = resident_peak(prepare(*args))
+    return peak - before
 
 
 def peak_bytes(jobs: Sequence[tuple[Callable[..., Callable[[], Any]], Sequence[Any]]]) -> list[int]:
