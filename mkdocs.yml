@@ -23,6 +23,7 @@ nav:
   - precision.md
   - accelerators.md
   - training.md
+  - memory.md
   - bad-batches.md
   - derivatives.md
   - jacobians.md
