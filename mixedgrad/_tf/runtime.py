@@ -84,6 +84,11 @@ def static_dims(tensor: tf.Tensor) -> tuple[int | None, ...] | None:
     return tensor._shape_tuple()
 
 
+def values_in(tensor: tf.Tensor) -> Any:
+    """`tensor.numpy()` without the copy. It must not be written to."""
+    return tensor._numpy()
+
+
 def stock_tape_is_recording() -> bool:
     """Whether a `tf.GradientTape` or a `ForwardAccumulator` is active on this thread."""
     return not (_pywrap.TFE_Py_TapeSetIsEmpty() or recording_is_stopped())

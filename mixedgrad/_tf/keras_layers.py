@@ -1,0 +1,117 @@
+"""The private names by which a built layer is given another dtype, and is called again."""
+
+import contextlib
+import copy
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from mixedgrad._tf import keras_internals
+from mixedgrad._tf.patches import Patch
+from mixedgrad._tf.private import private, require_attribute
+
+_scopes = private("keras.src.backend.common.stateless_scope", "get_stateless_scope")
+_masking = private("keras.src.backend.common.masking", "get_keras_mask", "set_keras_mask")
+_saving = private("keras.src.saving.saving_lib", "_serialize_model_as_json")
+_Function = private(
+    "tensorflow.python.eager.polymorphic_function.polymorphic_function", "Function._clone"
+).Function
+
+private("keras", "Model._compute_loss")
+require_attribute(keras.Layer, "_dtype_policy", "_layers")
+require_attribute(keras.DTypePolicy, "_compute_dtype")
+require_attribute(keras.dtype_policies.DTypePolicyMap, "_default_policy", "_policy_map")
+require_attribute(_Function, "_descriptor_cache")
+
+patch_layer_calls = functools.partial(Patch, keras.Layer, "__call__")
+patch_saved_config = functools.partial(Patch, _saving, "_serialize_model_as_json")
+
+
+def set_policy(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
+    """With none of the setter's side effects."""
+    keras_internals.set_untracked(layer, "_dtype_policy", policy)
+
+
+def widened(policy: Any) -> Any:
+    """A copy that computes in float32, and has the same name, variables and quantization."""
+    wide = copy.copy(policy)
+    if isinstance(policy, keras.dtype_policies.DTypePolicyMap):
+        wide._default_policy = widened(policy.default_policy)
+        wide._policy_map = {path: widened(each) for path, each in policy._policy_map.items()}
+    elif policy.compute_dtype in ("float16", "bfloat16"):
+        wide._compute_dtype = "float32"
+    return wide
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    return list(layer._layers)
+
+
+def compiled_loss(
+    model: keras.Model, x: Any, y: Any, outputs: Any, weight: Any, *, training: bool
+) -> Any:
+    """As a step computes it, whichever signature the model's `compute_loss` has."""
+    return model._compute_loss(x=x, y=y, y_pred=outputs, sample_weight=weight, training=training)
+
+
+def bookmark(arguments: Any) -> Callable[[], None]:
+    """A way to put back what a call in a stateless scope changes: state, losses, inputs' masks."""
+    masks = [(x, _masking.get_keras_mask(x)) for x in keras.tree.flatten(arguments)]
+    scope = _scopes.get_stateless_scope()
+    state, losses = dict(scope.state_mapping), list(scope.losses)
+
+    def rewind() -> None:
+        scope.state_mapping, scope.losses = dict(state), list(losses)
+        for x, mask in masks:
+            if mask is not None:
+                _masking.set_keras_mask(x, mask)
+
+    return rewind
+
+
+class _Thread(threading.local):
+    in_python = False
+
+
+_thread = _Thread()
+
+
+def _wrap_function_call(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        package = str(getattr(function.python_function, "__module__", "")).partition(".")[0]
+        if _thread.in_python and package not in ("keras", "tensorflow", "mixedgrad"):
+            return function.python_function(*args, **kwargs)
+        return original(function, *args, **kwargs)
+
+    return call
+
+
+@contextlib.contextmanager
+def users_functions_in_python() -> Iterator[None]:
+    """No `tf.function` of the user's is traced, or run from a trace, on this thread.
+
+    `tf.config.run_functions_eagerly` would also stop those by which Keras reaches XLA's kernels.
+    """
+    before, _thread.in_python = _thread.in_python, True
+    try:
+        with Patch(_Function, "__call__", _wrap_function_call):
+            yield
+    finally:
+        _thread.in_python = before
+
+
+def forget_traces(layer: keras.Layer) -> None:
+    """Those of a model's steps, and of any `tf.function` that is a method or an attribute."""
+    for name in ("train_function", "test_function", "predict_function", "generate_function"):
+        if vars(layer).get(name) is not None:
+            keras_internals.set_untracked(layer, name, None)
+    for name, value in list(vars(layer).items()):
+        if isinstance(value, _Function):
+            keras_internals.set_untracked(layer, name, value._clone(value.python_function))
+    for member in (each for cls in type(layer).__mro__ for each in vars(cls).values()):
+        if isinstance(member, _Function):
+            member._descriptor_cache.pop(layer, None)
