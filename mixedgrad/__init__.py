@@ -23,6 +23,7 @@ from mixedgrad._functional.transforms import (
     value_and_grad,
     vjp,
 )
+from mixedgrad._range.stabilize import stabilize
 from mixedgrad._sources import register_source
 from mixedgrad._tape import GradientTape
 from mixedgrad._training.attach import attach, install, uninstall
@@ -48,6 +49,7 @@ __all__ = [
     "penalties",
     "per_example_gradients",
     "register_source",
+    "stabilize",
     "stop_gradient",
     "uninstall",
     "value_and_grad",

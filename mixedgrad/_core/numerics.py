@@ -23,7 +23,7 @@ _LIBRARIES = tuple(
     for folder in (pathlib.Path(tf.__file__).parent, pathlib.Path(keras.__file__).parent, _PACKAGE)
 )
 
-_OVERFLOW = "float16 ends at 65504: keep this layer in float32, or use mixed_bfloat16."
+_OVERFLOW = "float16 ends at 65504: call mixedgrad.stabilize(model, x), or use mixed_bfloat16."
 _GENERAL = "Look for values that have grown too large: scale the data, or lower the learning rate."
 _INHERITED = "It was already in the input of this op: check the data and the weights."
 

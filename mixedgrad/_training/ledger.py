@@ -18,7 +18,7 @@ class Kind(enum.Enum):
     NONE = ""
     LOSS = (
         "the loss was inf or NaN. Look for inf or NaN in the data or the labels, and for "
-        "activations that overflow half precision (mixedgrad.diagnose names the layer)"
+        "activations that overflow float16 (mixedgrad.stabilize(model, x) repairs those)"
     )
     STATE = "it would have left inf or NaN in {name}. Look for extreme values in the data"
     GRADIENT = (
@@ -122,8 +122,8 @@ class Ledger:
                 f"Training needs finite steps. Received: {skips} in a row with an inf or NaN, at a "
                 f"loss scale of {scale:g}. They were skipped, and the model's variables are as "
                 "they were after its last good step. Likely causes: inf or NaN in the data or the "
-                "labels, activations that overflow half precision (mixedgrad.diagnose names the "
-                "layer), a log, root or division at 0 (GradientTape(check_numerics=True) names the "
+                "labels, activations that overflow float16 (mixedgrad.stabilize(model, x) finds "
+                "and repairs those), a log, root or division at 0 (check_numerics=True names the "
                 "op), or too high a learning rate. max_consecutive_skips=None lifts this limit."
             )
         return left

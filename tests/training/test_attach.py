@@ -165,7 +165,7 @@ def test_fit_gives_up_after_too_many_skips_with_the_model_intact():
     with skipping():
         fit(model, [clean[0], *[bad] * 4, clean[1]])
     before = model.get_weights()
-    with pytest.raises(FloatingPointError, match=r"5 in a row.*Likely causes"):
+    with pytest.raises(FloatingPointError, match=r"5 in a row.*Likely causes.*mixedgrad.stabilize"):
         fit(model, [bad] * 20)
     assert_same(model.get_weights(), before)
     assert model.optimizer.skipped_steps.numpy() == 9
