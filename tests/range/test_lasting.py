@@ -1,0 +1,157 @@
+"""A repair holds wherever the model goes."""
+
+import json
+import pathlib
+import subprocess
+import sys
+import zipfile
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import mixedgrad as mg
+from tests.range import models
+from tests.support import array, digits, relative_error, values
+from tests.training.models import assert_same, compiled, skipping, state
+
+X, Y = digits(64)
+
+
+def repaired(kind="Sequential"):
+    model, exact = models.pair(kind)
+    mg.stabilize(model, X[:16])
+    return model, exact
+
+
+def steps(model):
+    return [array(each) for each in model.optimizer.inner_optimizer.momentums]
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_in_steps_that_were_traced_before_it(jit_compile):
+    model, exact = models.pair()
+    for each in (model, exact):
+        inner = keras.optimizers.SGD(1e-3, momentum=0.5)
+        mg.attach(each, kernels="emulated")
+        compiled(each, mg.LossScaleOptimizer(inner), jit_compile=jit_compile and each is model)
+    with skipping("stabilize"):
+        model.fit(X, Y, 64, verbose=0)
+    assert np.isnan(model.predict(X, verbose=0)).any()
+    assert np.isnan(model.evaluate(X, Y, verbose=0)[0])
+    before = state(model)
+    mg.stabilize(model, X[:16], Y[:16])
+    assert_same(state(model)[:-4], before[:-4])  # The metrics hold that NaN.
+    assert relative_error(model.predict(X, verbose=0), exact(X)) < 0.01
+    assert relative_error(*(each.evaluate(X, Y, verbose=0)[0] for each in (model, exact))) < 0.01
+    for each in (model, exact):
+        each.fit(X, Y, 64, verbose=0)
+    assert max(map(relative_error, steps(model), steps(exact))) < 0.02
+
+
+def test_in_stock_fit_and_under_autograph():
+    model, exact = repaired()
+    assert relative_error(tf.function(lambda x: model(x))(X), exact(X)) < 0.01
+    losses = compiled(model).fit(X, Y, epochs=5, verbose=0).history["loss"]
+    assert losses[-1] < losses[0]
+
+
+def test_under_a_strategy():
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        model = mg.attach(compiled(models.pair()[0]))
+    mg.stabilize(model, X, Y)
+    history = model.fit(X, Y, epochs=3, verbose=0).history
+    assert history["loss"][-1] < history["loss"][0]
+    assert history["skipped_steps"][-1] == 0
+
+
+def test_in_methods_that_are_tf_functions():
+    class Decorated(models.Subclassed):
+        @tf.function
+        def call(self, x):
+            return super().call(x)
+
+    model, exact = models.in_policy("mixed_float16", Decorated), models.pair()[1]
+    model.own = tf.function(lambda x: model(x))
+    assert np.isnan([model(X), model.own(X)]).any((1, 2)).all()
+    mg.stabilize(model, X)
+    model.set_weights([each / 2 for each in exact.get_weights()])  # No trace may hold the old ones.
+    exact.set_weights(model.get_weights())
+    assert max(relative_error(each, exact(X)) for each in (model(X), model.own(X))) < 0.01
+
+
+def test_after_quantizing():
+    model, exact = repaired()
+    for each in (model, exact):
+        each.get_layer("wild").parts["down"][0].quantize("int4")
+    assert relative_error(model(X), exact(X)) < 0.01
+
+
+@pytest.mark.parametrize("kind", models.KINDS)
+def test_through_a_keras_file_with_the_optimizer(tmp_path, kind):
+    model = mg.attach(compiled(repaired(kind)[0], mg.LossScaleOptimizer(keras.optimizers.Adam())))
+    model.train_on_batch(X, Y)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert type(loaded) is type(model)
+    assert_same([loaded(X)], [model(X)])
+    assert_same(values(loaded.optimizer.variables), values(model.optimizer.variables))
+    loaded.save(tmp_path / "again.keras")
+    again = keras.saving.load_model(tmp_path / "again.keras", compile=False)
+    assert not again.compiled
+    assert_same([again(X)], [model(X)])
+    assert not mg.stabilize(again, X[:16]).layers
+
+
+def test_inside_a_larger_model_and_with_quantized_weights(tmp_path):
+    inner = models.pair("Functional")[0]
+    inner.get_layer("logits").quantize("int4")
+    mg.stabilize(inner, X[:16])
+    outer = keras.Sequential([keras.Input((64,)), inner, keras.layers.Dense(2)])
+    outer.save(tmp_path / "outer.keras")
+    assert_same([keras.saving.load_model(tmp_path / "outer.keras")(X)], [outer(X)])
+
+
+def test_a_model_with_no_repair_is_saved_as_ever(tmp_path):
+    repaired()
+    models.pair()[0].save(tmp_path / "plain.keras")
+    assert b"mixedgrad" not in zipfile.ZipFile(tmp_path / "plain.keras").read("config.json")
+
+
+SAVED = pathlib.Path(__file__).with_name("repair1.keras")
+
+
+def test_a_file_of_the_first_format():
+    exact, model = models.pair()[1], keras.saving.load_model(SAVED)
+    exact.set_weights(model.get_weights())
+    assert relative_error(model(X), exact(X)) < 0.01
+
+
+def edited(folder, change):
+    with zipfile.ZipFile(SAVED) as source, zipfile.ZipFile(folder / "edited.keras", "w") as copy:
+        config = json.loads(source.read("config.json"))
+        change(config["config"])
+        for name in source.namelist():
+            copy.writestr(name, json.dumps(config) if name == "config.json" else source.read(name))
+    return folder / "edited.keras"
+
+
+def test_a_newer_format_is_refused_and_a_missing_layer_is_named(tmp_path):
+    with pytest.raises(ValueError, match=r"Received: format 2\. Upgrade"):
+        keras.saving.load_model(edited(tmp_path, lambda each: each.update(format_version=2)))
+    with pytest.warns(UserWarning, match="wild_down was moved.*stabilize on it again"):
+        keras.saving.load_model(edited(tmp_path, lambda c: c["moves"][-1]["route"].append(["x"])))
+
+
+@pytest.mark.slow
+def test_in_a_saved_model_that_runs_without_keras_or_mixedgrad(tmp_path):
+    model, exact = repaired()
+    model.export(tmp_path / "served", verbose=False)
+    np.save(tmp_path / "x.npy", X)
+    script = (
+        "import numpy as np, tensorflow as tf;"
+        "model = tf.saved_model.load('served'); np.save('y.npy', model.serve(np.load('x.npy')))"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert relative_error(np.load(tmp_path / "y.npy"), exact(X)) < 0.01
