@@ -1,3 +1,4 @@
+import keras
 import matplotlib
 import numpy as np
 import pytest
@@ -5,7 +6,8 @@ import tensorflow as tf
 
 import mixedgrad as mg
 from benchmarks import accuracy, models
-from tests.support import digits
+from tests.range.models import around, in_policy, pair
+from tests.support import digits, normal
 from tests.training.models import assert_same, batches, classifier, compiled, fit, state
 
 matplotlib.use("Agg")
@@ -66,7 +68,9 @@ def test_underflow_is_counted_and_plotted(tmp_path):
     model = models.built(lambda: models.mlp(*[16] * 15, 10, activation="sigmoid"), "mixed_float16")
     report = mg.diagnose(compiled(model), *models.batch_for(model, 8))
     assert (report.rows[0].underflow, report.rows[-1].underflow) == (1, 0)
-    assert all(row.path in str(report) and row.path in report._repr_html_() for row in report.rows)
+    assert all(
+        row.path in report.full() and row.path in report._repr_html_() for row in report.rows
+    )
     figure = report.plot(tmp_path / "ranges.png")
     assert len(figure.axes[0].get_yticklabels()) == len(report.rows)
     assert (tmp_path / "ranges.png").stat().st_size > 0
@@ -82,3 +86,102 @@ def test_the_layer_whose_activations_overflow_is_named():
 def test_an_uncompiled_model_is_refused():
     with pytest.raises(ValueError, match="built and compiled"):
         mg.diagnose(classifier(), *digits(4))
+
+
+def after_a_weight(function, policy="mixed_float16"):
+    """`function` of the input, which first passes through a product that changes nothing."""
+    same = keras.layers.Dense(2, None, False, "identity", dtype=policy)
+    model = keras.Sequential([keras.Input((2,)), same, around(function, policy)])
+    model.compile("sgd", "mae")
+    return model
+
+
+class TestVerdicts:
+    def test_safe(self):
+        report = mg.diagnose(compiled(classifier("mixed_float16")), *digits(16))
+        assert (report.verdict, report.trouble) == ("safe", None)
+        assert str(report).startswith("Safe. ")
+
+    def test_safe_after_stabilize_and_then_safe(self):
+        model, (x, y) = compiled(pair()[0]), digits(16)
+        report = mg.diagnose(model, x, y)
+        first, second, *rest = str(report).splitlines()
+        assert first.startswith("Safe after stabilize. ")
+        assert "Cast in layer 'net/wild/wild_down' overflows" in second  # Of its kernel.
+        assert np.isnan(model(x)).any()
+        assert not any(row.negligible for row in report.rows)
+        assert len(rest) < 20
+        assert "4 more weights" in str(report)
+        mg.stabilize(model, x, y)
+        assert mg.diagnose(model, x, y).verdict == "safe"
+
+    def test_use_bfloat16(self):
+        model = after_a_weight(lambda x: tf.cast(tf.square(tf.cast(x, "float16")), x.dtype))
+        report = mg.diagnose(model, np.float32([[300, 1]]), np.zeros((1, 2)))
+        assert str(report).startswith("Use bfloat16. Square in layer 'm/f' overflows")
+
+    def test_bad_data_is_not_blamed_on_the_dtype(self):
+        x, y = digits(4)
+        report = mg.diagnose(compiled(classifier("mixed_float16")), x * np.nan, y)
+        assert str(report).startswith("Not safe. ")
+        assert "x holds inf or NaN" in report.reason
+        assert not any(row.negligible for row in report.rows)
+
+    def test_an_infinite_slope_is_not_safe(self):
+        report = mg.diagnose(after_a_weight(tf.sqrt), np.float32([[0, 1]]), np.full((1, 2), 5.0))
+        assert report.verdict == "not safe"
+
+    @pytest.mark.parametrize("x", [[300, 400], [6e-5, 8e-5]])
+    def test_a_norm_that_hides_its_squares_is_named(self, x):
+        model = after_a_weight(lambda x: tf.minimum(tf.norm(x, axis=1), 1e3))
+        report = mg.diagnose(model, np.float32([x]), np.full(1, -1.0))
+        assert report.verdict == "safe after stabilize"
+        assert report.trouble.startswith("Mul in layer 'm/f'")
+
+    def test_attention_scores_are_named_and_their_nan_is_not_called_zero(self):
+        def build():
+            query, keys = keras.Input((1, 1)), keras.Input((2, 1))
+            same = keras.layers.Dense(1, None, False, "ones")
+            return keras.Model([query, keys], keras.layers.Attention(name="a")([same(query), keys]))
+
+        model = in_policy("mixed_float16", build)
+        model.compile("sgd", "mae")
+        x = [np.float32([[[200]]]), np.float32([[[400], [200]]])]
+        report = mg.diagnose(model, x, np.zeros((1, 1, 1)))
+        assert "MatMul" in report.trouble
+        assert "'a' overflows float16: it reaches 8e+04" in report.trouble
+        assert not report.rows[0].negligible
+        assert "true gradient is zero" not in str(report)
+
+
+def test_the_worst_weights_come_first():
+    model = models.built(lambda: models.mlp(*[16] * 9, 10, activation="tanh"), "mixed_bfloat16")
+    report = mg.diagnose(compiled(model), *models.batch_for(model, 8))
+    shown = [line.split()[0] for line in str(report).splitlines() if "/" in line]
+    assert shown == [row.path for row in sorted(report.rows, key=lambda row: -row.error)[:8]]
+
+
+def test_sample_weights_weigh_the_gradient():
+    model, x = after_a_weight(lambda x: x), np.float32([[1, 2], [300, 300]])
+    report = mg.diagnose(model, x, np.zeros((2, 2)), sample_weight=np.float32([4, 0]))
+    assert report.rows[0].sizes[-1] == pytest.approx(2)  # 2 * 4, over 2 examples and 2 outputs.
+
+
+@pytest.mark.parametrize(
+    ("mode", "lora", "policy"),
+    [
+        ("int4", True, "mixed_bfloat16"),
+        ("int8", True, "mixed_bfloat16"),
+        ("int8", False, "float32"),
+    ],
+)
+def test_a_quantized_model_gets_a_report(mode, lora, policy):
+    model = models.built(lambda: models.mlp(16, 32, 10), policy)
+    for layer in model.layers:
+        layer.quantize(mode)
+        if lora:
+            layer.enable_lora(2)
+    report = mg.diagnose(compiled(model), normal(16, 16), np.arange(16) % 10)
+    assert report.verdict == "safe"
+    assert [row.path for row in report.rows] == [each.path for each in model.trainable_weights]
+    assert max(row.error for row in report.rows) < 0.05

@@ -12,6 +12,7 @@ LIMITS = {  # The smallest number, the smallest with full precision, and the lar
     "float32": (2.0**-126, 2.0**-126, 3.40e38),
 }
 _COLUMNS = ("error", "stock_error", "floor", "underflow", "overflow")
+_WORST_ROWS, _WORST_LAYERS = 8, 2  # What fits on a screen.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,12 +45,40 @@ def _percent(share: float) -> str:
     return f"{share:.2%}" if math.isfinite(share) else str(share)
 
 
+def _has_no_gradient(row: Row) -> bool:
+    return row.negligible and math.isnan(row.error)
+
+
+def _badness(row: Row) -> float:
+    if _has_no_gradient(row):
+        return -1
+    return math.inf if math.isnan(row.error) else row.error
+
+
+def _cells(row: Row) -> list[str]:
+    if _has_no_gradient(row):
+        return [f"{row.path} (no gradient)", *["-"] * len(_COLUMNS)]
+    return [row.path + " *" * row.negligible, *(_percent(getattr(row, name)) for name in _COLUMNS)]
+
+
+def _html_table(rows: list[Row]) -> str:
+    lines = [
+        "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in line)
+        for tag, line in [("th", ["path", *_COLUMNS]), *(("td", _cells(row)) for row in rows)]
+    ]
+    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """What `diagnose` found.
+    """What `diagnose` found. It prints the verdict and the worst weights, and `full()` has all.
 
     Attributes:
-        rows: A `Row` for each trainable weight.
+        verdict: "safe", "safe after stabilize", "use bfloat16", or "not safe" where neither of
+            those would help: the data or the weights are at fault, or rounding is.
+        reason: Why, in a sentence or two.
+        trouble: The op and the layer where the forward pass first leaves the range, or `None`.
+        rows: A `Row` for each trainable weight, in the model's order.
         dtype: The half dtype that the model computes in, or "float32".
         stock_scale: The loss scale that the stock tape was given.
         overflowing_layers: The largest float32 activation of each layer whose dtype can't hold it.
@@ -59,49 +88,60 @@ class Report:
     dtype: str
     stock_scale: float
     overflowing_layers: dict[str, float]
+    verdict: str
+    reason: str
+    trouble: str | None
 
-    def _table(self) -> list[list[str]]:
-        body = [
-            [row.path + " *" * row.negligible, *(_percent(getattr(row, name)) for name in _COLUMNS)]
-            for row in self.rows
-        ]
-        return [["path", *_COLUMNS], *body]
+    def _opening(self) -> list[str]:
+        start = [f"The trouble starts where {self.trouble}."] if self.trouble else []
+        return [f"{self.verdict.capitalize()}. {self.reason}", *start]
 
-    def _notes(self) -> list[str]:
+    def _worst_first(self) -> list[Row]:
+        return sorted(self.rows, key=_badness, reverse=True)
+
+    def _notes(self, rows: list[Row], layers: int | None) -> list[str]:
         notes = [
             f"Gradients in {self.dtype} against float32."
             f" The stock tape's loss scale is {self.stock_scale:g}."
         ]
-        if any(row.negligible for row in self.rows):
+        if any(row.negligible and not _has_no_gradient(row) for row in rows):
             notes.append("* The true gradient is zero: errors are shares of the whole gradient.")
         notes += [
-            f"Layer '{name}' overflows {self.dtype}: its activations reach {peak:.3g}. "
-            "Keep it in float32 (dtype='float32'), with the layers that read it."
-            for name, peak in self.overflowing_layers.items()
+            f"Layer '{name}' overflows {self.dtype}: its activations reach {peak:.3g}."
+            for name, peak in list(self.overflowing_layers.items())[:layers]
         ]
         if self.dtype == "float32":
             notes.append("No layer computes in half precision: set a half policy before building.")
-        elif not self.overflowing_layers:
-            notes.append("No layer's output overflows on this batch.")
         return notes
 
-    def __repr__(self) -> str:
-        table = self._table()
+    def _text(self, weights: int | None, layers: int | None) -> str:
+        rows = self._worst_first()[:weights]
+        table = [["path", *_COLUMNS], *map(_cells, rows)]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = [
             "  ".join([path.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
             for path, *cells in table
         ]
-        return "\n".join([*lines, "", *self._notes()])
+        if len(rows) < len(self.rows):
+            lines.append(f"... and {len(self.rows) - len(rows)} more weights in report.full()")
+        return "\n".join([*self._opening(), "", *lines, "", *self._notes(rows, layers)])
+
+    def full(self) -> str:
+        """The report with every weight and every overflowing layer."""
+        return self._text(None, None)
+
+    def __repr__(self) -> str:
+        return self._text(_WORST_ROWS, _WORST_LAYERS)
 
     def _repr_html_(self) -> str:
-        lines = [
-            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in line)
-            for index, line in enumerate(self._table())
-            for tag in ["td" if index else "th"]
-        ]
-        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
-        return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>{notes}"
+        rows = self._worst_first()
+        opening, notes = (
+            "".join(f"<p>{html.escape(line)}</p>" for line in lines)
+            for lines in (self._opening(), self._notes(rows, _WORST_LAYERS))
+        )
+        rest = f"<summary>The other weights</summary>{_html_table(rows[_WORST_ROWS:])}"
+        folded = f"<details>{rest}</details>" if rows[_WORST_ROWS:] else ""
+        return opening + _html_table(rows[:_WORST_ROWS]) + folded + notes
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draws each weight's range of gradient sizes against the dtype's limits.

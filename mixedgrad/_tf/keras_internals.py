@@ -33,9 +33,8 @@ _names = private("keras.src.backend.common.name_scope", "name_scope")
 
 require_attribute(_names.name_scope, "caller")
 require_attribute(keras.Variable, "_constraint", "_path", "_value")
-require_attribute(keras.Layer, "_call_signature", "_dtype_policy")
+require_attribute(keras.Layer, "_call_signature")
 require_attribute(keras.Model, "_compile_config")
-require_attribute(keras.DTypePolicy, "_variable_dtype")
 require_attribute(
     keras.optimizers.Optimizer,
     *("_distribution_strategy", "_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"),
@@ -168,19 +167,6 @@ def stand_in_for(
     excluded: set[Any] = getattr(optimizer, "_exclude_from_weight_decay", set())
     if variable_key(optimizer, variable) in excluded:
         excluded.add(variable_key(optimizer, stand_in))
-
-
-def swap_policy(layer: keras.Layer, policy: keras.DTypePolicy) -> keras.DTypePolicy:
-    """Sets one layer's policy, with none of the setter's side effects, and returns the old one."""
-    old, layer._dtype_policy = layer._dtype_policy, policy
-    return old
-
-
-def float32_compute_policy(variable_dtype: str) -> keras.DTypePolicy:
-    """A policy that computes in float32 whatever dtype the variables have."""
-    policy = keras.DTypePolicy("float32")
-    policy._variable_dtype = variable_dtype
-    return policy
 
 
 def is_plain_functional(layer: keras.Layer) -> bool:
