@@ -36,5 +36,5 @@ def judge(dtype: str, repair: Plan | NoCureError, error: float, norm: float) -> 
         f"{repair.half_share:.0%} of the products' operations in float16. Then {exactness}."
     )
     # A single layer with all of a small model's products says nothing about speed.
-    is_mostly_moved = repair.half_share < 0.5 and count > 3
+    is_mostly_moved = repair.half_share < repair.half_share_before / 2 and count > 3
     return "use bfloat16" if is_mostly_moved else "safe after stabilize", cost

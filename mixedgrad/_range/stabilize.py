@@ -31,6 +31,7 @@ class Plan:
         layers: The paths of the layers that it moved to float32. Their sublayers stay as they were.
         reasons: For each of those, the op that left float16's range, and how.
         half_share: The share of the products' operations that still don't run in float32.
+        half_share_before: The same before the call. Keras itself keeps some in float32.
         error: The relative L2 error of the model's outputs against float32's, on the worst batch.
         error_before: The same before the call. It is inf if an output or the loss was inf or NaN.
     """
@@ -38,6 +39,7 @@ class Plan:
     layers: list[str]
     reasons: list[str]
     half_share: float
+    half_share_before: float
     error: float
     error_before: float
 
@@ -48,7 +50,8 @@ class Plan:
         count = len(self.layers)
         lines = [
             f"Moved {count} layer{'s' * (count > 1)} to float32. "
-            f"{self.half_share:.1%} of the products' operations stay in float16.",
+            f"{self.half_share:.1%} of the products' operations stay in float16 "
+            f"(before: {self.half_share_before:.1%}).",
             f"{state} (before: {_percent(self.error_before)}).",
             *(f"  {reason}" for reason in self.reasons[:_SHOWN]),
         ]
@@ -117,7 +120,7 @@ def planned(search: Search, batches: Sequence[Batch]) -> Plan:
         raise NoCureError(f"With every layer moved that can be, {trouble}. Use bfloat16.")
     layers = list(map(path_of, search.reasons))
     reasons = [described(*each) for each in search.reasons.items()]
-    return Plan(layers, reasons, after.half_share, after.error, before.error)
+    return Plan(layers, reasons, after.half_share, before.half_share, after.error, before.error)
 
 
 def _keep(model: keras.Model) -> None:
