@@ -85,7 +85,7 @@ def borrowed(index: int = 0) -> Callable[[Point], tf.Tensor]:
     return slope
 
 
-def _point(op: Op, after: Sequence[Adjoint]) -> Point:
+def point_of(op: Op, after: Sequence[Adjoint] = ()) -> Point:
     half = op.outputs[0].dtype in HALF
     view = op.widened(after) if half else op
     return Point(view.inputs, view.outputs, half, op)
@@ -111,7 +111,7 @@ def _pullback(
     slopes: Sequence[Slope], op: Op, cotangent: tf.Tensor, *, real_valued: bool
 ) -> list[Adjoint]:
     cotangent = _real_part(cotangent, cotangent.dtype) if real_valued else cotangent
-    point = _point(op, [cotangent])
+    point = point_of(op, [cotangent])
     adjoints: list[Adjoint] = [None] * len(slopes)
     for index, (slope, operand) in enumerate(zip(slopes, op.inputs, strict=True)):
         if not op.needs[index]:
@@ -132,7 +132,7 @@ def _pullback(
 def _forward(
     slopes: Sequence[Slope], op: Op, *tangents: tf.Tensor | None, real_valued: bool
 ) -> tf.Tensor | None:
-    point, terms, moved = _point(op, ()), [], []
+    point, terms, moved = point_of(op), [], []
     for index, (slope, tangent) in enumerate(zip(slopes, tangents, strict=True)):
         if tangent is not None and slope is None:
             raise no_rule_error(op, index)

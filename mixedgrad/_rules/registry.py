@@ -54,6 +54,7 @@ class Entry:
         saves_in_half: The same for an op with a half result, if it differs.
         scaled: A pullback for a `Scaled` cotangent. It may return `None` to get a wide one instead.
         forward: From the `Op` and a tangent or `None` for each input, to one for each output.
+        taylor: Its rule for series (`taylor.py`), if its forward rule doesn't imply one.
         steep: Whether a step's slope may be infinite though its inputs are finite.
         batching: Runs the op on many rows at once (`batching.py`). The default is TensorFlow's.
         axis: Follows the axis of examples through the op (`example_axis.py`).
@@ -79,6 +80,7 @@ class Entry:
     saves_in_half: Saves | None = None
     scaled: Rule | None = None
     forward: Rule | None = None
+    taylor: Rule | None = None
     steep: Callable[[Step], bool] | None = None
     batching: Rule | None = None
     axis: Rule | None = None
