@@ -4,6 +4,7 @@ A half output rounds to 1 long before the slope is negligible (`1 - y**2` is 0 f
 `tanh(5)`), so in half precision these work from the input.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +16,14 @@ from mixedgrad._rules import (
     batching,
     carrying,
     example_axis,
+    expansions,
+    taylor,
 )
-from mixedgrad._rules.elementwise import Point, borrowed, elementwise, where
+from mixedgrad._rules.elementwise import Point, borrowed, elementwise, unless, where
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import guarded, guarded_both_ways, is_seen_finite
-from mixedgrad._rules.registry import Rerun, Saves, register
+from mixedgrad._rules.registry import Rerun, Rule, Saves, register
+from mixedgrad._rules.taylor import expanded, termwise
 
 _FROM_OUTPUT: dict[str, Any] = {"saves": Saves.OUTPUTS, "saves_in_half": Saves.INPUTS}
 
@@ -48,11 +52,38 @@ def _sigmoid(p: Point) -> tf.Tensor:
     return sigmoid_slope(p.x) if p.half else p.result * (1 - p.result)
 
 
-elementwise("Tanh", _tanh, **_FROM_OUTPUT, curve_inputs=1, costly=True)
-elementwise("Sigmoid", _sigmoid, **_FROM_OUTPUT, curve_inputs=1, costly=True)
-elementwise("Softplus", lambda p: tf.sigmoid(p.x), curve_inputs=1, costly=True)
-elementwise("Softsign", lambda p: 1 / tf.square(1 + tf.abs(p.x)))
-elementwise("Tanh64", lambda p: tanh_slope(p.x), batching=None)
+def _tanh_series(p: Point) -> expansions.Coefficients:
+    if p.half or p.op.type == "Tanh64":
+        return expansions.riccati(tanh_slope(p.x), -2 * tf.tanh(p.x), -1)
+    return expansions.riccati(1 - tf.square(p.result), -2 * p.result, -1)
+
+
+def _logistic_series(x: tf.Tensor) -> expansions.Coefficients:
+    return expansions.riccati(sigmoid_slope(x), -tf.tanh(x / 2), -1)
+
+
+def _sigmoid_series(p: Point) -> expansions.Coefficients:
+    return (
+        _logistic_series(p.x) if p.half else expansions.riccati(_sigmoid(p), 1 - 2 * p.result, -1)
+    )
+
+
+def _softsign_series(p: Point) -> expansions.Coefficients:
+    reciprocal = 1 / (1 + tf.abs(p.x))
+    return expansions.geometric(tf.square(reciprocal), -tf.sign(p.x) * reciprocal)
+
+
+_CURVE: dict[str, Any] = {"curve_inputs": 1, "costly": True}
+elementwise("Tanh", _tanh, **_FROM_OUTPUT, **_CURVE, taylor=expanded(_tanh_series))
+elementwise("Sigmoid", _sigmoid, **_FROM_OUTPUT, **_CURVE, taylor=expanded(_sigmoid_series))
+elementwise(
+    "Softplus",
+    lambda p: tf.sigmoid(p.x),
+    **_CURVE,
+    taylor=expanded(lambda p: expansions.integrated(tf.sigmoid(p.x), _logistic_series(p.x))),
+)
+elementwise("Softsign", lambda p: 1 / tf.square(1 + tf.abs(p.x)), taylor=expanded(_softsign_series))
+elementwise("Tanh64", lambda p: tanh_slope(p.x), batching=None, taylor=expanded(_tanh_series))
 
 
 def _silu(p: Point) -> tf.Tensor:
@@ -62,11 +93,19 @@ def _silu(p: Point) -> tf.Tensor:
     return gate + logits * (sigmoid_slope(logits) if p.x.dtype == tf.float64 else gate * (1 - gate))
 
 
+def _silu_series(p: Point) -> expansions.Coefficients:
+    logits, scale = p.x * p.y, tf.ones_like(p.y)
+    gates = itertools.chain([tf.sigmoid(logits)], _logistic_series(logits))
+    for last, gate in itertools.pairwise(gates):
+        yield (logits * gate + last) * scale
+        scale *= p.y
+
+
 elementwise(
     "Silu",
     *(_silu, lambda p: tf.square(p.x) * sigmoid_slope(p.x * p.y)),
-    curve_inputs=1,
-    costly=True,
+    **_CURVE,
+    taylor=expanded(_silu_series),
     batching=None,
     replay=lambda _, xs: [xs[0] * tf.sigmoid(xs[0] * xs[1])],
 )
@@ -99,14 +138,22 @@ def _selu(p: Point) -> tf.Tensor:
     return tf.where(p.result >= 0, tf.constant(scale, p.result.dtype), p.result + scale * alpha)
 
 
+def _exponential_below_zero(slope: Callable[[Point], tf.Tensor]) -> Rule:
+    def series(p: Point) -> expansions.Coefficients:
+        first = slope(p)
+        above = (p.x if p.half else p.result) >= 0
+        return expansions.integrated(first, expansions.periodic(unless(above)(first)))
+
+    return expanded(series)
+
+
 _raw = tf.raw_ops
-elementwise(
-    "Relu", _rectifier(_raw.ReluGrad, math.inf), saves=Saves.OUTPUTS, scaled=carrying.rectified
-)
-elementwise("Relu6", _rectifier(_raw.Relu6Grad, 6), saves=Saves.OUTPUTS, scaled=carrying.selected)
-elementwise("LeakyRelu", _leaky)
-elementwise("Elu", _elu, **_FROM_OUTPUT)
-elementwise("Selu", _selu, **_FROM_OUTPUT)
+_RECTIFIER: dict[str, Any] = {"saves": Saves.OUTPUTS, "taylor": termwise}
+elementwise("Relu", _rectifier(_raw.ReluGrad, math.inf), **_RECTIFIER, scaled=carrying.rectified)
+elementwise("Relu6", _rectifier(_raw.Relu6Grad, 6), **_RECTIFIER, scaled=carrying.selected)
+elementwise("LeakyRelu", _leaky, taylor=termwise)
+elementwise("Elu", _elu, **_FROM_OUTPUT, taylor=_exponential_below_zero(_elu))
+elementwise("Selu", _selu, **_FROM_OUTPUT, taylor=_exponential_below_zero(_selu))
 
 
 def _kernel_itself(p: Point) -> Callable[[tf.Tensor], tf.Tensor]:
@@ -157,6 +204,7 @@ register(
     "Softmax",
     pullback=_softmax_product,
     forward=_softmax_product,
+    taylor=taylor.softmax,
     saves=Saves.OUTPUTS,
     scaled=carrying.softmax,
     rerun=Rerun.FUSED,
@@ -165,6 +213,7 @@ register(
 register(
     "LogSoftmax",
     forward=_log_softmax_tangent,
+    taylor=taylor.log_softmax,
     saves=Saves.OUTPUTS,
     axis=example_axis.along_last_axis,
 )

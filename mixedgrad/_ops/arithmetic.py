@@ -11,7 +11,9 @@ from mixedgrad._rules import (
     batching,
     carrying,
     example_axis,
+    expansions,
     steepness,
+    taylor,
 )
 from mixedgrad._rules.elementwise import Point, elementwise, unless, where
 from mixedgrad._rules.equivalents import equivalent
@@ -20,6 +22,7 @@ from mixedgrad._rules.node import Step
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import BOTH_WAYS, guarded_both_ways
 from mixedgrad._rules.registry import Rerun, Saves, Takes, register, rule
+from mixedgrad._rules.taylor import expanded, termwise
 from mixedgrad._rules.walker import Adjoint
 
 # No quotation marks in a remedy: an assertion in a graph would print them with backslashes.
@@ -32,14 +35,23 @@ ROOT = (
 elementwise("Add AddV2", 1, 1, scaled=carrying.added, curve_inputs=2)
 elementwise("Sub", 1, -1, curve_inputs=2)
 elementwise("Neg", -1, scaled=carrying.moved, curve_inputs=1)
-elementwise("Mul", lambda p: p.y, lambda p: p.x, scaled=carrying.times_a_number, curve_inputs=2)
-elementwise("Square", lambda p: 2 * p.x, curve_inputs=1)
-elementwise("Abs", lambda p: tf.sign(p.x))
+elementwise(
+    "Mul",
+    lambda p: p.y,
+    lambda p: p.x,
+    scaled=carrying.times_a_number,
+    taylor=taylor.product,
+    curve_inputs=2,
+)
+elementwise(
+    "Square", lambda p: 2 * p.x, taylor=expanded(lambda p: iter([2 * p.x, 1])), curve_inputs=1
+)
+elementwise("Abs", lambda p: tf.sign(p.x), taylor=termwise)
 elementwise("FloorMod", 1, lambda p: -tf.math.floordiv(p.x, p.y))
 elementwise("Mod TruncateMod", 1, lambda p: -tf.round((p.x - tf.truncatemod(p.x, p.y)) / p.y))
 elementwise("NextAfter", 1, 0)
-elementwise("Maximum", lambda p: where(p.x >= p.y), lambda p: unless(p.x >= p.y))
-elementwise("Minimum", lambda p: where(p.x <= p.y), lambda p: unless(p.x <= p.y))
+elementwise("Maximum", lambda p: where(p.x >= p.y), lambda p: unless(p.x >= p.y), taylor=termwise)
+elementwise("Minimum", lambda p: where(p.x <= p.y), lambda p: unless(p.x <= p.y), taylor=termwise)
 elementwise(
     "SelectV2",
     *(None, lambda p: where(p.x), lambda p: unless(p.x)),
@@ -65,7 +77,13 @@ def _distance(sign: int) -> Callable[[Point], tf.Tensor]:
     return lambda p: 2 * sign * tf.math.conj(p.x - p.y)
 
 
-elementwise("SquaredDifference", _distance(1), _distance(-1), real_valued=True)
+elementwise(
+    "SquaredDifference",
+    _distance(1),
+    _distance(-1),
+    real_valued=True,
+    taylor=taylor.squared_difference,
+)
 elementwise(
     "DivNoNan",
     lambda p: tf.math.reciprocal_no_nan(p.y),
@@ -82,12 +100,14 @@ elementwise(
     *(_over_divisor, lambda p: -p.x / p.y / p.y),
     scaled=carrying.times_a_number,
     curve_inputs=1,
+    taylor=taylor.quotient,
     steep=steepness.by_divisor,
     remedy=DIVISION,
 )
 elementwise(
     "Inv Reciprocal",
     lambda p: -tf.square(p.result),
+    taylor=expanded(lambda p: expansions.geometric(-tf.square(p.result), -p.result)),
     saves=Saves.OUTPUTS,
     steep=steepness.at_zero,
     remedy=DIVISION,
@@ -106,7 +126,7 @@ def _by_guard(p: Point) -> Any:
 
 
 # Pullbacks emit this op, so these slopes decide what a zero does at every higher order.
-elementwise("MulNoNan", _by_guarded_factor, _by_guard)
+elementwise("MulNoNan", _by_guarded_factor, _by_guard, taylor=taylor.guarded_product)
 
 
 def _where_defined(p: Point, slope: tf.Tensor) -> tf.Tensor:
@@ -151,15 +171,22 @@ elementwise(
     *(_by_base, _by_exponent),
     saves=Saves.EVERYTHING,
     curve_inputs=1,
+    taylor=expanded(lambda p: expansions.power(p.x, p.y)),
     steep=_power_is_steep,
     remedy=ROOT,
 )
 elementwise(
-    "Sqrt", lambda p: 0.5 / p.result, saves=Saves.OUTPUTS, steep=steepness.at_zero, remedy=ROOT
+    "Sqrt",
+    lambda p: 0.5 / p.result,
+    taylor=expanded(lambda p: expansions.root(0.5 / p.result, 1 / tf.square(p.result), 0.5)),
+    saves=Saves.OUTPUTS,
+    steep=steepness.at_zero,
+    remedy=ROOT,
 )
 elementwise(
     "Rsqrt",
     lambda p: -0.5 * p.result * tf.square(p.result),
+    taylor=expanded(lambda p: expansions.root(-0.5 * p.result**3, tf.square(p.result), -0.5)),
     saves=Saves.OUTPUTS,
     steep=steepness.at_zero,
     remedy=ROOT,

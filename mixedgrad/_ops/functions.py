@@ -1,49 +1,95 @@
 """Elementwise exponentials, trigonometry and special functions."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from mixedgrad._rules import (
+    expansions,
     steepness,
 )
 from mixedgrad._rules.elementwise import Point, borrowed, elementwise
 from mixedgrad._rules.registry import Saves
+from mixedgrad._rules.taylor import expanded
 
 _LOGARITHM = "Keep the argument above 0 with an epsilon, or work with logits (from_logits=True)."
 _GAUSSIAN = 2 / math.sqrt(math.pi)
 
-elementwise(
+
+def _exponential(p: Point) -> tf.Tensor:
+    return tf.exp(p.x) if p.half else p.result
+
+
+def _with_series(
+    op_type: str, slope: Callable[[Point], Any], series: Callable[[Point, Any], Any], **fields: Any
+) -> None:
+    """`series` gives the Taylor coefficients from the point and the slope there."""
+    elementwise(op_type, slope, taylor=expanded(lambda p: series(p, slope(p))), **fields)
+
+
+_with_series(
     "Exp",
-    lambda p: tf.exp(p.x) if p.half else p.result,
+    _exponential,
+    lambda _, slope: expansions.periodic(slope),
     saves=Saves.OUTPUTS,
     saves_in_half=Saves.INPUTS,
     steep=steepness.always,
     remedy="Subtract the maximum first, or use softmax, softplus or reduce_logsumexp.",
 )
-elementwise("Expm1", lambda p: tf.exp(p.x), steep=steepness.always)
-elementwise("Log", lambda p: tf.math.reciprocal(p.x), steep=steepness.at_zero, remedy=_LOGARITHM)
-elementwise("Log1p", lambda p: 1 / (1 + p.x), steep=steepness.always, remedy=_LOGARITHM)
-elementwise("Sin", lambda p: tf.cos(p.x))
-elementwise("Cos", lambda p: -tf.sin(p.x))
-elementwise("Atan", lambda p: 1 / (1 + tf.square(p.x)))
+_with_series(
+    "Expm1",
+    lambda p: tf.exp(p.x),
+    lambda _, slope: expansions.periodic(slope),
+    steep=steepness.always,
+)
+_LOG: dict[str, Any] = {
+    "series": lambda _, slope: expansions.logarithm(slope),
+    "remedy": _LOGARITHM,
+}
+_with_series("Log", lambda p: tf.math.reciprocal(p.x), **_LOG, steep=steepness.at_zero)
+_with_series("Log1p", lambda p: 1 / (1 + p.x), **_LOG, steep=steepness.always)
+_with_series("Sin", lambda p: tf.cos(p.x), lambda p, slope: expansions.wave(tf.sin(p.x), slope))
+_with_series("Cos", lambda p: -tf.sin(p.x), lambda p, slope: expansions.wave(tf.cos(p.x), slope))
+_with_series(
+    "Atan",
+    lambda p: 1 / (1 + tf.square(p.x)),
+    lambda p, slope: expansions.integrated(slope, expansions.lorentzian(p.x, slope)),
+)
 elementwise(
     "Atan2",
     lambda p: p.y / (tf.square(p.x) + tf.square(p.y)),
     lambda p: -p.x / (tf.square(p.x) + tf.square(p.y)),
     steep=steepness.always,
 )
-elementwise("Erf", lambda p: _GAUSSIAN * tf.exp(-tf.square(p.x)), curve_inputs=1, costly=True)
-elementwise("Erfc", lambda p: -_GAUSSIAN * tf.exp(-tf.square(p.x)), curve_inputs=1, costly=True)
+_BELL: dict[str, Any] = {
+    "series": lambda p, slope: expansions.integrated(slope, expansions.gaussian(p.x, slope)),
+    "curve_inputs": 1,
+    "costly": True,
+}
+_with_series("Erf", lambda p: _GAUSSIAN * tf.exp(-tf.square(p.x)), **_BELL)
+_with_series("Erfc", lambda p: -_GAUSSIAN * tf.exp(-tf.square(p.x)), **_BELL)
 
 _BORROWED: dict[str, Any] = {"saves": Saves.EVERYTHING, "steep": steepness.always}
-elementwise("Asinh Tan", borrowed(), saves=Saves.EVERYTHING)
+elementwise("Asinh", borrowed(), saves=Saves.EVERYTHING)
+_with_series(
+    "Tan",
+    borrowed(),
+    lambda p, slope: expansions.riccati(slope, 2 * tf.tan(p.x), 1),
+    saves=Saves.EVERYTHING,
+)
+_with_series(
+    "Cosh", borrowed(), lambda p, slope: expansions.periodic(slope, tf.cosh(p.x)), **_BORROWED
+)
+_with_series(
+    "Sinh", borrowed(), lambda p, slope: expansions.periodic(slope, tf.sinh(p.x)), **_BORROWED
+)
 elementwise(
     "Acos Asin Atanh", borrowed(), **_BORROWED, remedy="Clip the argument to just inside (-1, 1)."
 )
 elementwise(
-    """Acosh Cosh Sinh Dawsn Digamma Erfinv Expint FresnelCos FresnelSin Lgamma Ndtri
+    """Acosh Dawsn Digamma Erfinv Expint FresnelCos FresnelSin Lgamma Ndtri
     BesselI0 BesselI0e BesselI1e BesselJ0 BesselJ1 BesselK0 BesselK0e BesselK1 BesselK1e
     BesselY0 BesselY1""",
     borrowed(),

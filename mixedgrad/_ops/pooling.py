@@ -17,6 +17,7 @@ from mixedgrad._rules.linear import linear, linear_in
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import Saves, register, rule
 from mixedgrad._rules.stock import no_rule_error, stock, stock_in_float32
+from mixedgrad._rules.taylor import termwise
 from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, dims_of, shape_of, size_of
 from mixedgrad._tf import graphs
@@ -108,15 +109,10 @@ def _in_two_poolings(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
 
 
 _POOL: dict[str, Any] = {"batching": batching.per_image(0), "axis": example_axis.per_image}
-register("MaxPool", forward=_max_pool_tangent, scaled=carrying.selected, selects=True, **_POOL)
-register("MaxPoolV2", forward=_max_pool_tangent, selects=True, **_POOL)
-register(
-    "MaxPool3D",
-    pullback=_in_two_poolings,
-    forward=_max_pool_tangent,
-    scaled=carrying.selected,
-    **_POOL,
-)
+_MAX_POOL = _POOL | {"forward": _max_pool_tangent, "taylor": termwise}
+register("MaxPool", scaled=carrying.selected, selects=True, **_MAX_POOL)
+register("MaxPoolV2", selects=True, **_MAX_POOL)
+register("MaxPool3D", pullback=_in_two_poolings, scaled=carrying.selected, **_MAX_POOL)
 
 
 @rule(

@@ -20,6 +20,7 @@ from mixedgrad._rules.products import guarded
 from mixedgrad._rules.registry import Rerun, Saves, register, rule
 from mixedgrad._rules.scans import scan
 from mixedgrad._rules.stock import stock
+from mixedgrad._rules.taylor import termwise
 from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, shape_of, size_of
 from mixedgrad._tf.runtime import static_dims
@@ -91,6 +92,7 @@ def _among_extremes(op: Op, vector: tf.Tensor) -> tf.Tensor:
     forward=lambda op, tangent, _: _summed(
         op, _among_extremes(op.widened_for_comparing(), tangent)
     ),
+    taylor=termwise,
     axis=example_axis.reduction,
     rerun=Rerun.FUSED,
     selects=True,
@@ -154,4 +156,4 @@ def _top_tangents(op: Op, tangent: tf.Tensor, _: None) -> list[tf.Tensor | None]
     return [tf.gather(tangent, indices, axis=-1, batch_dims=-1), None]
 
 
-register("TopKV2", forward=_top_tangents, axis=example_axis.along_last_axis)
+register("TopKV2", forward=_top_tangents, taylor=termwise, axis=example_axis.along_last_axis)
