@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from mixedgrad._dtypes import widen
+from mixedgrad._rules import lists
 from mixedgrad._rules.scaled import Scaled, unscaled
 from mixedgrad._rules.walker import Adjoint
 
@@ -32,9 +33,7 @@ class Adjoints:
     def pop(self, key: int) -> Adjoint:
         """The total, which stays sparse if all of its terms were."""
         if key in self._variants:
-            # In one op: shape inference fails on a sum of lists that is added to again.
-            terms = self._variants.pop(key)
-            return terms[0] if len(terms) == 1 else tf.raw_ops.AddN(inputs=terms)
+            return lists.total(self._variants.pop(key))
         dense, parts = self._dense.pop(key, None), self._sparse.pop(key, None)
         if parts is None:
             return dense

@@ -5,24 +5,37 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._core.pruning import flattened
+from mixedgrad._core.pruning import body_of, carries_adjoint, flattened, within
 from mixedgrad._dtypes import DIFFERENTIABLE, wide_dtype
+from mixedgrad._rules import reruns
 from mixedgrad._rules.node import Step
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._rules.walker import Walker
 from mixedgrad._shapes import as_vector, shape_of
+from mixedgrad._tf import graphs
 
 
 def without_rule(steps: Iterable[Step]) -> str | None:
-    """The type of the first op that has no forward rule, inside called functions too."""
-    lacking = (
-        node.type
-        for node, _ in flattened(steps)
-        if entry_for(node.type).forward is None
-        or any(value.dtype in (tf.variant, tf.resource) for value in node.outputs)
-    )
-    return next(lacking, None)
+    """The type of the first op that has no forward rule, in loops, branches and calls too."""
+    return next((step.node.type for step in steps if not _has_rule(step)), None)
+
+
+def _has_rule(step: Step) -> bool:
+    node = step.node
+    if entry_for(node.type).forward is None:
+        return False
+    if node.type in graphs.BRANCHES and any(y.dtype == tf.variant for y in node.outputs):
+        return False
+    if bodies := within(step):
+        inside = (inner for body in bodies for inner in body.steps)
+        return reruns.obstacle(node) is None and all(map(_has_rule, inside))
+    if (body := body_of(step)) is None:
+        return True
+    # A call's rule transposes its backward function, which we trust with plain tensors alone.
+    outputs = (value for inner, _ in flattened(body.steps) for value in inner.outputs)
+    is_plain = not any(value.dtype in (tf.variant, tf.resource) for value in outputs)
+    return is_plain and all(map(_has_rule, body.steps))
 
 
 def is_steep(step: Step) -> bool:
@@ -51,8 +64,8 @@ def by_rules(
             if last_use[key] is step:
                 tangents.pop(key, None)
         for key, output, result in zip(node.output_keys, node.outputs, results, strict=False):
-            if result is not None and output.dtype in DIFFERENTIABLE:
-                if tf.is_symbolic_tensor(result):
+            if result is not None and carries_adjoint(output):
+                if tf.is_symbolic_tensor(result) and output.dtype in DIFFERENTIABLE:
                     result.set_shape(output.shape)
                 tangents[key] = result + seeds[key] if key in seeds else result
         if not walker.options.past_steep_op and is_steep(step):

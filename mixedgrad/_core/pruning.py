@@ -1,5 +1,6 @@
 """Finding the steps that lie between sources and targets."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -7,9 +8,10 @@ import tensorflow as tf
 
 from mixedgrad._core import graph_nodes
 from mixedgrad._dtypes import DIFFERENTIABLE
+from mixedgrad._rules import reruns
 from mixedgrad._rules.node import Node, Step
 from mixedgrad._rules.registry import entry_for
-from mixedgrad._tf import runtime
+from mixedgrad._tf import graphs, runtime
 from mixedgrad._tf.runtime import key_of
 
 
@@ -59,18 +61,43 @@ class Body(NamedTuple):
     output_keys: Sequence[int]
 
 
-def body_of(step: Step) -> Body | None:
-    read = entry_for(step.node.type).body
-    if read is None:
-        return None
-    graph = read(step.node)
+def _inside(graph: Any, needed: Iterable[int]) -> Body:
     inputs, outputs = list(map(key_of, graph.inputs)), list(map(key_of, graph.outputs))
-    sources = [key for key, need in zip(inputs, step.needs, strict=True) if need]
+    sources = [inputs[index] for index in needed]
     return Body(prune(graph_nodes.nodes_of(graph), outputs, sources), inputs, outputs)
 
 
+def body_of(step: Step) -> Body | None:
+    read = entry_for(step.node.type).body
+    needed = itertools.compress(itertools.count(), step.needs)
+    return None if read is None else _inside(read(step.node), needed)
+
+
+def within(step: Step) -> list[Body]:
+    """The same for each of a branch's graphs, or for a loop's, over all of its turns."""
+    needed, op = list(itertools.compress(itertools.count(), step.needs)), step.node.op
+    if step.node.type in graphs.LOOPS:
+        graph = graphs.loop_body(op)
+        return [_inside(graph, reruns.fed_by(needed, dependencies(graph)))]
+    if step.node.type in graphs.BRANCHES:  # Input 0 picks the branch.
+        return [_inside(graph, (i - 1 for i in needed if i)) for graph in graphs.branches(op)]
+    return []
+
+
+def dependencies(graph: Any) -> list[set[int]]:
+    """For each output of a function graph, the inputs that it can be differentiated by."""
+    reads = {key_of(x): {i} for i, x in enumerate(graph.inputs) if carries_adjoint(x)}
+    for node in graph_nodes.nodes_of(graph):
+        inputs = set().union(*(reads.get(key, ()) for key in node.input_keys))
+        if inputs and not entry_for(node.type).cut:
+            reads.update(dict.fromkeys(differentiable_keys(node), inputs))
+    return [reads.get(key_of(output), set()) for output in graph.outputs]
+
+
 def flattened(steps: Iterable[Step]) -> Iterator[Step]:
-    """The steps, with each call's replaced by those inside it."""
+    """The steps. Those inside a call replace it, and those in a loop or a branch follow it."""
     for step in steps:
         body = body_of(step)
         yield from [step] if body is None else flattened(body.steps)
+        for inside in within(step):
+            yield from flattened(inside.steps)

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from mixedgrad._core import forward, graph_nodes, hooks, recall, recorder
+from mixedgrad._core import bodies, forward, graph_nodes, hooks, recall, recorder
 from mixedgrad._core.adjoints import Adjoints
 from mixedgrad._core.numerics import Checker
-from mixedgrad._core.pruning import carries_adjoint, differentiable_keys, prune
+from mixedgrad._core.pruning import carries_adjoint, dependencies, prune
 from mixedgrad._core.record import Record
 from mixedgrad._dtypes import DIFFERENTIABLE
 from mixedgrad._rules import fusion, lists
@@ -138,13 +138,15 @@ class Walk:
         found = dict(zip(keys, self.run(steps, seeds, keys), strict=True))
         return [found.get(key_of(source)) for source in sources]
 
+    def push_through(
+        self, graph: Any, inputs: Sequence[Any], tangents: Sequence[Any]
+    ) -> tuple[list[tf.Tensor], list[tf.Tensor | None]]:
+        inside = bodies.rerun(graph, inputs, [each is not None for each in tangents])
+        seeds = {k: t for k, t in zip(inside.input_keys, tangents, strict=True) if t is not None}
+        return inside.outputs, forward.by_rules(self, inside.steps, seeds, inside.output_keys)
+
     def dependencies(self, graph: Any) -> list[set[int]]:
-        reads = {key_of(x): {i} for i, x in enumerate(graph.inputs) if carries_adjoint(x)}
-        for node in graph_nodes.nodes_of(graph):
-            inputs = set().union(*(reads.get(key, ()) for key in node.input_keys))
-            if inputs and not entry_for(node.type).cut:
-                reads.update(dict.fromkeys(differentiable_keys(node), inputs))
-        return [reads.get(key_of(output), set()) for output in graph.outputs]
+        return dependencies(graph)
 
     def _record(
         self, function: Callable[[], Sequence[Any]], sources: Sequence[Any]

@@ -1,11 +1,12 @@
 """Loops and branches in a graph. Adjoints cross their boundaries in float32."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._rules import lists
+from mixedgrad._rules import branches, lists, loops, reruns
 from mixedgrad._rules.bodies import differentiated_by
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import Takes, rule
@@ -15,21 +16,12 @@ from mixedgrad._rules.zeros import dense_or_zeros, zero_adjoint
 from mixedgrad._tf import graphs
 
 
-def _closure(start: set[int], edges: Sequence[set[int]]) -> set[int]:
-    reached, pending = set(start), list(start)
-    while pending:
-        new = edges[pending.pop()] - reached
-        reached |= new
-        pending.extend(new)
-    return reached
-
-
 def _active_variables(op: Op, body: Any, cotangents: Sequence[Adjoint]) -> set[int]:
     """The loop variables that lie, after any number of turns, between a source and a target."""
     reads = op.walker.dependencies(body)
-    feeds = [{j for j, inputs in enumerate(reads) if i in inputs} for i in range(len(reads))]
-    to_target = _closure({i for i, given in enumerate(cotangents) if given is not None}, reads)
-    return to_target & _closure({i for i, needed in enumerate(op.needs) if needed}, feeds)
+    seeded = (index for index, given in enumerate(cotangents) if given is not None)
+    needed = itertools.compress(itertools.count(), op.needs)
+    return reruns.closure(seeded, reads) & reruns.fed_by(needed, reads)
 
 
 def _initial_cotangent(
@@ -44,7 +36,14 @@ def _initial_cotangent(
     return dense_or_zeros(given, value, walker.options)
 
 
-@rule(*graphs.LOOPS, takes=Takes.AS_GIVEN, only_reads=True, slow_in_xla_branch=True)
+@rule(
+    *graphs.LOOPS,
+    takes=Takes.AS_GIVEN,
+    forward=loops.forward,
+    batching=loops.batched,
+    only_reads=True,
+    slow_in_xla_branch=True,
+)
 def _loop(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
     loop, walker = op.node.op, op.walker
     assert loop is not None
@@ -78,7 +77,13 @@ def _loop(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
     return [adjoints[index] if index in active else None for index in range(len(op.needs))]
 
 
-@rule(*graphs.BRANCHES, takes=Takes.AS_GIVEN, only_reads=True)
+@rule(
+    *graphs.BRANCHES,
+    takes=Takes.AS_GIVEN,
+    forward=branches.forward,
+    batching=branches.batched,
+    only_reads=True,
+)
 def _branch(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
     branch_op, walker = op.node.op, op.walker
     assert branch_op is not None

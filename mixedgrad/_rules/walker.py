@@ -51,6 +51,11 @@ class Walker(Protocol):
     ) -> list[Adjoint]:
         """Walks a whole function graph."""
 
+    def push_through(
+        self, graph: Any, inputs: Sequence[Any], tangents: Sequence[Any]
+    ) -> tuple[list[tf.Tensor], list[tf.Tensor | None]]:
+        """Runs a function graph's ops again, and returns its outputs and their tangents."""
+
     def dependencies(self, graph: Any) -> list[set[int]]:
         """For each output of a function graph, the inputs that it can be differentiated by."""
 

@@ -159,6 +159,10 @@ def loop_body(op: tf.Operation) -> Any:
     return op._body_graph
 
 
+def loop_condition(op: tf.Operation) -> Any:
+    return _while._get_graph(op, "cond", "_cond_graph")
+
+
 def branches(op: tf.Operation) -> list[Any]:
     return list(_cond.get_func_graphs(op))
 
@@ -194,7 +198,10 @@ def function_definition(name: str) -> Any:
 
 def function_graph(name: str, shapes: Sequence[tf.TensorShape]) -> Any:
     """A new copy of a function's graph, for inputs of these shapes."""
-    return _importing.function_def_to_graph(function_definition(name), input_shapes=list(shapes))
+    with tf.init_scope():  # Where the functions that it calls are known too.
+        return _importing.function_def_to_graph(
+            function_definition(name), input_shapes=list(shapes), include_library_functions=True
+        )
 
 
 def called_graph(op: tf.Operation) -> Any:

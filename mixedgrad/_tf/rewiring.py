@@ -60,10 +60,24 @@ def note_as_late(graph: tf.Graph, ops: Sequence[tf.Operation]) -> None:
     _changes(graph).late.update(ops)
 
 
+def _added_to_loops(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
+    """Differentiating a loop gives it new inputs: the lists in which it saves its values."""
+    found: set[tf.Operation] = set()
+    loops = [op for op in ops if op.type in graphs.LOOPS]
+    positions = {op: index for index, op in enumerate(ops)} if loops else {}
+    for loop in loops:
+        readers = [loop]
+        while readers:
+            later = {x.op for x in readers.pop().inputs if positions.get(x.op, 0) > positions[loop]}
+            readers += later
+            found |= later
+    return found
+
+
 def operations(graph: tf.Graph, start: int = 0, stop: int | None = None) -> list[tf.Operation]:
     """The ops that were made between two positions, each after those that it reads."""
     ops = graph.get_operations()[start:stop]
-    waiting = _changes(graph).late.intersection(ops) if _changes(graph).late else None
+    waiting = _changes(graph).late.intersection(ops) | _added_to_loops(ops)
     if not waiting:
         return ops
     late, ordered = set(waiting), []
