@@ -7,26 +7,68 @@ wrong guess would cost a wrong Jacobian.
 from collections.abc import Sequence
 from typing import Any
 
-from mixedgrad._core.pruning import body_of
+from mixedgrad._core import graph_nodes
+from mixedgrad._core.pruning import body_of, prune, within
 from mixedgrad._rules.example_axis import Place
-from mixedgrad._rules.node import Step
+from mixedgrad._rules.node import Node, Step
 from mixedgrad._rules.registry import entry_for
-from mixedgrad._tf.runtime import static_dims
+from mixedgrad._tf import graphs
+from mixedgrad._tf.runtime import key_of, static_dims
 
 
-def _follow(steps: Sequence[Step], places: dict[int, Place]) -> str | None:
+def _through_loop(step: Step, places: dict[int, Place], *, trusting: bool) -> str | None:
+    """A turn must leave the examples of each variable where it found them."""
+    node, graph = step.node, graphs.loop_body(step.node.op)
+    inputs, outputs = list(map(key_of, graph.inputs)), list(map(key_of, graph.outputs))
+    carried = {i: places[key] for i, key in enumerate(node.input_keys) if step.needs[i]}
+    while True:
+        inside = {inputs[index]: place for index, place in carried.items()}
+        steps = prune(graph_nodes.nodes_of(graph), outputs, inside)
+        if (where := _follow(steps, inside, trusting=trusting)) is not None:
+            return where
+        found = {index: inside[key] for index, key in enumerate(outputs) if key in inside}
+        if any(carried.get(index, place) != place for index, place in found.items()):
+            return node.type
+        if found.keys() <= carried.keys():
+            places.update(
+                (key, carried[i]) for i, key in enumerate(node.output_keys) if i in carried
+            )
+            return None
+        carried |= found
+
+
+def _through_bodies(step: Step, places: dict[int, Place], *, trusting: bool) -> str | None:
+    """For a call, or for a branch, all of whose graphs must leave the examples in one place."""
+    node, called = step.node, body_of(step)
+    given = node.input_keys if called else node.input_keys[1:]  # Input 0 picks the branch.
+    for body in [called] if called else within(step):
+        pairs = zip(body.input_keys, given, strict=False)
+        inside = {inner: places[key] for inner, key in pairs if key in places}
+        if (where := _follow(body.steps, inside, trusting=trusting)) is not None:
+            return where
+        for key, inner in zip(node.output_keys, body.output_keys, strict=False):
+            if inner in inside and places.setdefault(key, inside[inner]) != inside[inner]:
+                return node.type
+    return None
+
+
+def _if_the_batch_stays(node: Node, index: int, place: Place) -> Place | None:
+    sizes = {static_dims(value)[:1] for value in (node.inputs[index], node.outputs[0])}  # type: ignore[index]
+    return place if place == Place(0) and len(sizes) == 1 else None
+
+
+def _follow(steps: Sequence[Step], places: dict[int, Place], *, trusting: bool) -> str | None:
     """Adds each result's place, or names the op at which examples may interact."""
     for step in steps:
-        node, follow = step.node, entry_for(step.node.type).axis
+        node = step.node
+        follow = entry_for(node.type).axis or (_if_the_batch_stays if trusting else None)
         needed = [(index, key) for index, key in enumerate(node.input_keys) if step.needs[index]]
         if any(key not in places for _, key in needed):
             return node.type
-        if (body := body_of(step)) is not None:
-            inside = {body.input_keys[index]: places[key] for index, key in needed}
-            if (where := _follow(body.steps, inside)) is not None:
+        if node.type in graphs.CONTAINERS or entry_for(node.type).body is not None:
+            through = _through_loop if node.type in graphs.LOOPS else _through_bodies
+            if (where := through(step, places, trusting=trusting)) is not None:
                 return where
-            pairs = zip(node.output_keys, body.output_keys, strict=False)
-            places.update((outer, inside[inner]) for outer, inner in pairs if inner in inside)
             continue
         values = [*(node.inputs[index] for index, _ in needed), *node.outputs]
         if follow is None or any(static_dims(value) is None for value in values):
@@ -39,8 +81,14 @@ def _follow(steps: Sequence[Step], places: dict[int, Place]) -> str | None:
     return None
 
 
-def interaction(steps: Sequence[Step], target: Any, source: Any) -> str | None:
-    """The op at which examples may interact, or `None` if they provably don't."""
+def interaction(
+    steps: Sequence[Step], target: Any, source: Any, *, trusting: bool = False
+) -> str | None:
+    """The op at which examples may interact, or `None` if they provably don't.
+
+    Where the user has promised that they don't, `trusting` lets an op with no rule pass if it keeps
+    the first dimension.
+    """
     places = {source: Place(0)}
-    where = _follow(steps, places)
+    where = _follow(steps, places, trusting=trusting)
     return where or (None if places.get(target, Place(0)) == Place(0) else steps[-1].node.type)

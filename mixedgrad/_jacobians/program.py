@@ -27,6 +27,7 @@ class Program:
     inputs: list[tf.Tensor]
     outputs: list[tf.Tensor | None]
     ops: list[tf.Operation]  # Those that the outputs need, in order.
+    summed: frozenset[int] = frozenset()  # The keys of tensors that stand for their sum over rows.
 
     @classmethod
     def trace(
@@ -52,7 +53,6 @@ class Program:
 
     def require_vectorizable(self) -> None:
         """Refuses what would convert without complaint, and then fail or mislead when it runs."""
-        varying = self._varying()
         for op in self.ops:
             nested = (
                 [
@@ -65,17 +65,18 @@ class Program:
             for op_type in (op.type, *nested):
                 if has_effects(op_type):
                     raise NotVectorizableError(f"{op_type} has side effects")
-            if not varying.isdisjoint(map(key_of, op.inputs)) and any(
-                tensor.dtype == tf.variant for tensor in (*op.inputs, *op.outputs)
-            ):
-                raise NotVectorizableError(f"{op.type} carries a loop's or a branch's saved values")
 
     def _varying(self) -> set[int]:
         varying = set(map(key_of, self.inputs))
         for op in self.ops:
             if not entry_for(op.type).shape_only and not varying.isdisjoint(map(key_of, op.inputs)):
-                varying.update(map(key_of, op.outputs))
+                varying.update(set(map(key_of, op.outputs)) - self.summed)
         return varying
+
+    def kept_per_row(self) -> int:
+        """The bytes of all that a row makes, which a tape around it may keep."""
+        varying = self._varying()
+        return sum(_bytes(y) for op in self.ops for y in op.outputs if key_of(y) in varying)
 
     def bytes_per_row(self) -> int:
         """An estimate, from the most that is alive at once, of what each row adds to memory."""

@@ -52,6 +52,7 @@ register(
     *("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"),
     **equivalent(_batch_norm, first_order=_batch_norm_kernel),
     takes=Takes.OPTIONAL,
+    axis=example_axis.batch_norm,
 )
 # The rule works out again what the saved statistics hold, so they rightly get no adjoint.
 register(

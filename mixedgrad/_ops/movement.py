@@ -49,6 +49,7 @@ register(
     forward=linear,
     axis=example_axis.along_given_axis,
 )
+register("Roll", forward=linear, axis=example_axis.along_given_axis)
 register("BatchToSpaceND", "SpaceToBatchND", forward=linear, axis=example_axis.space_to_batch)
 register(
     "DepthToSpace",
@@ -59,7 +60,7 @@ register(
 )
 register(
     *("ConjugateTranspose", "DynamicPartition", "MatrixBandPart", "MatrixSetDiagV3"),
-    *("MirrorPadGrad", "ReverseSequence", "Roll", "StridedSliceGrad", "TensorStridedSliceUpdate"),
+    *("MirrorPadGrad", "ReverseSequence", "StridedSliceGrad", "TensorStridedSliceUpdate"),
     forward=linear,
 )
 

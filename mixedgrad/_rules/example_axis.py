@@ -132,17 +132,38 @@ def pad(node: Node, index: int, place: Place) -> Place | None:
 
 
 def strided_slice(node: Node, index: int, place: Place) -> Place | None:
-    def first(mask: str) -> bool:
-        return bool(node.attr(f"{mask}_mask") & 1)
+    def has(mask: str, position: int) -> bool:
+        return bool(node.attr(f"{mask}_mask") >> position & 1)
 
-    strides = _constant(node, 3)
-    if place.axis or not strides:
+    strides, read, made = _constant(node, 3), 0, 0
+    if not strides:
         return None
-    if first("ellipsis"):
-        added = node.attr("new_axis_mask").bit_count()
-        return place if len(strides) - 1 - added < _rank(node.inputs[0]) else None
-    whole = first("begin") and first("end") and strides[0] == 1
-    return place if whole and not (first("new_axis") or first("shrink_axis")) else None
+    unnamed = _rank(node.inputs[0]) - len(strides) + 1 + node.attr("new_axis_mask").bit_count()
+    for position, stride in enumerate(strides):
+        if has("ellipsis", position):
+            if place.axis < read + unnamed:
+                break
+            read, made = read + unnamed, made + unnamed
+        elif has("new_axis", position):
+            made += 1
+        elif read == place.axis:
+            whole = has("begin", position) and has("end", position) and stride == 1
+            if not whole or has("shrink_axis", position):
+                return None
+            break
+        else:
+            read, made = read + 1, made + (not has("shrink_axis", position))
+    return place._replace(axis=place.axis - read + made)
+
+
+def in_list(node: Node, index: int, place: Place) -> Place | None:
+    """A list's place is that in each of its elements."""
+    axis = place.axis + (node.type == "TensorListStack") - (node.type == "TensorListFromTensor")
+    return place._replace(axis=axis) if axis >= 0 else None
+
+
+def batch_norm(node: Node, index: int, place: Place) -> Place | None:
+    return None if node.attr("is_training") else per_image(node, index, place)
 
 
 def space_to_batch(node: Node, index: int, place: Place) -> Place | None:
