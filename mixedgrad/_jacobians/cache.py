@@ -23,7 +23,7 @@ from mixedgrad._tf.runtime import key_of, static_dims
 CAPACITY = 32
 _LARGEST_CONSTANT = 16
 
-Compute = Callable[[Linearization], Sequence[tf.Tensor | None]]
+Compute = Callable[..., Sequence[tf.Tensor | None]]
 
 _traces: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 _lock = threading.Lock()
@@ -127,6 +127,7 @@ def _trace(
     compute: Compute,
     linearization: Linearization,
     originals: dict[int, tf.Tensor],
+    extra: Sequence[tf.Tensor],
 ) -> Any:
     # The traced function keeps `body` alive, so `body` must not keep the tensors.
     pending = [(linearization, originals)]
@@ -134,12 +135,12 @@ def _trace(
     def body(*placeholders: tf.Tensor) -> Sequence[tf.Tensor | None]:
         record, tensors = pending[0]
         stand_ins = {}
-        for (key, original), placeholder in zip(tensors.items(), placeholders, strict=True):
+        for (key, original), placeholder in zip(tensors.items(), placeholders, strict=False):
             graphs.copy_handle_data(original, placeholder)
             stand_ins[key] = placeholder
-        return list(compute(_rebound(record, stand_ins)))
+        return list(compute(_rebound(record, stand_ins), *placeholders[len(tensors) :]))
 
-    specs = [tf.TensorSpec(argument.shape, argument.dtype) for argument in originals.values()]
+    specs = [tf.TensorSpec(each.shape, each.dtype) for each in (*originals.values(), *extra)]
     try:
         return tf.function(body, autograph=False).get_concrete_function(*specs)
     finally:
@@ -147,17 +148,20 @@ def _trace(
 
 
 def run_traced(
-    compute: Compute, settings: Hashable, linearization: Linearization
+    compute: Compute,
+    settings: Hashable,
+    linearization: Linearization,
+    extra: Sequence[tf.Tensor] = (),
 ) -> Sequence[tf.Tensor | None]:
-    """`compute(linearization)` as a graph. `settings` is all else that `compute` depends on."""
+    """`compute(linearization, *extra)` as a graph. `settings` is all else that it depends on."""
     signature = _Signature(linearization)
-    arguments = list(signature.arguments.values())
-    key = settings, signature.key
+    arguments = [*signature.arguments.values(), *extra]
+    key = settings, signature.key, tuple((each.dtype, static_dims(each)) for each in extra)
     cacheable = not linearization.is_opaque()
     with _lock:
         function = _traces.pop(key, None) if cacheable else None
     if function is None:
-        function = _trace(compute, linearization, signature.arguments)
+        function = _trace(compute, linearization, signature.arguments, extra)
     if cacheable:
         with _lock:
             _traces[key] = function

@@ -1,17 +1,19 @@
 """The two linear maps whose matrix is the Jacobian: the pullback, and the pushforward."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._core import forward
+from mixedgrad._core import forward, taylor
 from mixedgrad._core.recall import all_restored
 from mixedgrad._core.record import Record
 from mixedgrad._core.walk import Visit, Walk
+from mixedgrad._dtypes import widen
 from mixedgrad._rules.node import Step
 from mixedgrad._rules.registry import entry_for
+from mixedgrad._rules.series import Basis, Term
 from mixedgrad._rules.walker import Adjoint
 from mixedgrad._sources import Leaf
 
@@ -69,3 +71,12 @@ class Linearization:
         keys = [target.key for target in self.targets]
         like = [(target.tensor, target.dtype) for target in self.targets]
         return forward.push(self.walk, all_restored(self.steps, self.walk), seeds, keys, like)
+
+    def taylor(
+        self, basis: Basis, seeds: Mapping[Term, tf.Tensor], terms: Sequence[Term]
+    ) -> list[tf.Tensor]:
+        """These coefficients of the one target's series, given those of the one source's."""
+        (target,), (source,) = self.targets, self.sources
+        given = {source.key: seeds.get}
+        (series,) = taylor.expand(self.walk, basis, self.steps, given, [target.key])
+        return [widen(target.zeros()) if each is None else each for each in map(series, terms)]
