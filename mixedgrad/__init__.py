@@ -12,6 +12,7 @@ from mixedgrad._diagnose.diagnose import diagnose
 from mixedgrad._functional.check import check_gradients
 from mixedgrad._functional.derivatives import derivatives
 from mixedgrad._functional.host_call import host_call
+from mixedgrad._functional.partials import partials
 from mixedgrad._functional.transforms import (
     grad,
     hessian,
@@ -46,6 +47,7 @@ __all__ = [
     "jacobian",
     "jvp",
     "layers",
+    "partials",
     "penalties",
     "per_example_gradients",
     "register_source",

@@ -1,7 +1,6 @@
 """The mathematics of the penalties: norms of one example's Jacobian, from one recorded call."""
 
 import dataclasses
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,11 +16,6 @@ from mixedgrad._tf import keras_internals, runtime
 
 Vectors = list[tf.Tensor]  # One batch for each input, or for each output.
 Select = Callable[[Any], Sequence[Any]]
-
-
-def require_count(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
-        raise ValueError(f"`{name}` must be an integer of at least 1. Received: {name}={value!r}.")
 
 
 def _floats(values: Sequence[Any]) -> Vectors:

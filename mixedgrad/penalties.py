@@ -15,19 +15,10 @@ import tensorflow as tf
 
 from mixedgrad import _norms
 from mixedgrad._dtypes import cast, widen
-from mixedgrad._functional.arguments import require_function
+from mixedgrad._functional.arguments import require_count, require_function, seed_pair
 from mixedgrad._tf.runtime import converted, unconverted
 
 __all__ = ["gradient_norm", "interpolate", "spectral_norm", "squared_jacobian_norm"]
-
-
-def _seed_pair(seed: Any) -> tf.Tensor:
-    if seed is None:
-        return tf.random.uniform([2], maxval=2**31, dtype=tf.int64)
-    pair = tf.cast(seed.next() if isinstance(seed, keras.random.SeedGenerator) else seed, tf.int64)
-    if pair.shape not in ([], [2]):
-        raise ValueError(f"`seed` must be an integer or a pair. Received: shape {pair.shape}.")
-    return tf.stack([pair, 0]) if pair.shape == [] else pair
 
 
 def _as_tensors(x: Any) -> Any:
@@ -61,8 +52,8 @@ def squared_jacobian_norm(
     """
     if projections is None:
         return _norms.squared_jacobian_norm(_record(f, x), None, None)
-    _norms.require_count("projections", projections)
-    return _norms.squared_jacobian_norm(_record(f, x), projections, _seed_pair(seed))
+    require_count("projections", projections)
+    return _norms.squared_jacobian_norm(_record(f, x), projections, seed_pair(seed))
 
 
 @unconverted
@@ -76,8 +67,8 @@ def spectral_norm(
     f: Callable[[Any], Any], x: Any, *, iterations: int = 3, seed: Any = None
 ) -> tf.Tensor:
     """The largest singular value of each example's Jacobian, from below, by power iteration."""
-    _norms.require_count("iterations", iterations)
-    return _norms.root(_norms.squared_spectral_norm(_record(f, x), iterations, _seed_pair(seed)))
+    require_count("iterations", iterations)
+    return _norms.root(_norms.squared_spectral_norm(_record(f, x), iterations, seed_pair(seed)))
 
 
 @unconverted
@@ -94,5 +85,5 @@ def interpolate(real: Any, fake: Any, *, seed: Any = None) -> tf.Tensor:
             f"{real.dtype.name} {real.shape} and {fake.dtype.name} {fake.shape}."
         )
     shape = [tf.shape(real)[0], *[1] * (real.shape.rank - 1)]
-    share = tf.random.stateless_uniform(shape, _seed_pair(seed), dtype=real.dtype)
+    share = tf.random.stateless_uniform(shape, seed_pair(seed), dtype=real.dtype)
     return real + share * (cast(fake, real.dtype) - real)

@@ -1,8 +1,10 @@
 """Preparing a function's arguments to be differentiated by, and recording a call on them."""
 
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -16,6 +18,20 @@ ArgNums = int | Sequence[int]
 def require_function(function: Any) -> None:
     if not callable(function):
         raise TypeError(f"Expected a function to differentiate. Received: {function!r:.200}.")
+
+
+def require_count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+        raise ValueError(f"`{name}` must be an integer of at least 1. Received: {name}={value!r}.")
+
+
+def seed_pair(seed: Any) -> tf.Tensor:
+    if seed is None:
+        return tf.random.uniform([2], maxval=2**31, dtype=tf.int64)
+    pair = tf.cast(seed.next() if isinstance(seed, keras.random.SeedGenerator) else seed, tf.int64)
+    if pair.shape not in ([], [2]):
+        raise ValueError(f"`seed` must be an integer or a pair. Received: shape {pair.shape}.")
+    return tf.stack([pair, 0]) if pair.shape == [] else pair
 
 
 def _own(value: Any) -> Any:

@@ -1,21 +1,25 @@
 """Each example's derivatives by its inputs, as physics-informed networks need them."""
 
-import math
+import dataclasses
+import functools
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from mixedgrad._dtypes import DIFFERENTIABLE, cast, widen
-from mixedgrad._functional.arguments import require_function
+from mixedgrad._dtypes import cast
+from mixedgrad._functional.arguments import require_count, seed_pair
+from mixedgrad._functional.examples import ExampleCall
+from mixedgrad._jacobians.directions import Directions
+from mixedgrad._jacobians.jacobian import Request
+from mixedgrad._jacobians.linear import Linearization
 from mixedgrad._shapes import as_vector, dims_of
-from mixedgrad._tape import GradientTape
-from mixedgrad._tf.runtime import converted, unconverted
+from mixedgrad._tf.runtime import unconverted
 
-KINDS = ("value", "jacobian", "divergence", "laplacian", "hessian")
-# A Laplacian by up to this many inputs takes one backward pass for each, and never forms a Hessian.
-_FEW_INPUTS = 4
+KINDS = ("value", "jacobian", "divergence", "laplacian", "hessian_diagonal", "hessian")
+_INPUT_AXES = {"jacobian": 1, "hessian_diagonal": 1, "hessian": 2}  # Copies in each kind's shape.
 
 
 def checked_kinds(kind: Any) -> tuple[str, ...]:
@@ -38,46 +42,150 @@ def checked_features(features: Any) -> list[int] | None:
     return [int(index) for index in chosen]
 
 
-def _in_range(features: list[int] | None, x: tf.Tensor) -> list[int] | None:
-    if features is None:
-        return None
-    width = x.shape[-1]
-    if not all(-width <= index < width for index in features):
+def require_valid_samples(samples: Any, kinds: Sequence[str]) -> None:
+    if samples is None:
+        return
+    require_count("samples", samples)
+    if not {"laplacian", "divergence"}.intersection(kinds):
+        raise ValueError(
+            f"`samples` estimates a laplacian or a divergence. Received: kind={kinds}. "
+            "Leave it out for the other kinds."
+        )
+
+
+def checked_budget(max_bytes: Any) -> int | None:
+    return None if max_bytes is None else Request.checked(max_bytes=max_bytes).limits.max_bytes
+
+
+def _positions(features: list[int] | None, example: tf.TensorShape) -> np.ndarray:
+    """Where the chosen inputs lie in a flat example, in the shape that they have."""
+    every, width = np.arange(example.num_elements()).reshape(example), example[-1]
+    if features is not None and not all(-width <= index < width for index in features):
         raise ValueError(
             f"`features` must index an axis of {width}. Received: features={features!r}."
         )
-    return [index % width for index in features]
+    return every if features is None else every[..., features]
 
 
-def _require_one_array(x: Any) -> None:
-    """A list of arrays may be a batch of examples, but a tuple is meant as several inputs."""
-    if isinstance(x, tuple | Mapping) and any(
-        getattr(each, "shape", ()) for each in tf.nest.flatten(x)
-    ):
-        raise ValueError(
-            f"derivatives needs one input of shape (batch, ...). Received: a {type(x).__name__} "
-            "of arrays. Concatenate them on the last axis, and choose among them with `features`."
+def _second_order(
+    settings: tuple[Any, ...], linear: Linearization, signs: tf.Tensor | None = None
+) -> list[tf.Tensor]:
+    positions, max_bytes, summed = settings
+    return list(Directions(linear, positions, signs).second_order(max_bytes, summed=summed))
+
+
+@dataclasses.dataclass
+class _Kinds:
+    """Each kind is computed once, with the chosen inputs on one axis."""
+
+    call: ExampleCall
+    kinds: Sequence[str]
+    positions: tuple[int, ...]
+    samples: int | None
+    seed: Any
+    max_bytes: int | None
+
+    def _chosen(self, tensor: tf.Tensor) -> tf.Tensor:
+        if self.positions == tuple(range(tensor.shape[-1])):
+            return tensor
+        with self.call.tape:
+            return tf.gather(tensor, self.positions, axis=tensor.shape.rank - 1)
+
+    def _in_taylor_mode(self, *signs: tf.Tensor, summed: bool) -> Sequence[tf.Tensor] | None:
+        settings = self.positions, self.max_bytes, summed
+        return self.call.in_taylor_mode(
+            functools.partial(_second_order, settings), settings, *signs
         )
 
+    @functools.cached_property
+    def _along_axes(self) -> Sequence[tf.Tensor] | None:
+        """One pass for the Jacobian and the second derivatives, where it gives all of those."""
+        is_wanted = "hessian_diagonal" in self.kinds or (
+            "laplacian" in self.kinds and self.samples is None
+        )
+        if not is_wanted or "hessian" in self.kinds:
+            return None
+        return self._in_taylor_mode(summed="hessian_diagonal" not in self.kinds)
 
-def _trace(tensor: tf.Tensor, leading: Sequence[Any], size: int) -> tf.Tensor:
-    square = tf.reshape(tensor, as_vector([*leading, size, size]))
-    return tf.reduce_sum(square * tf.eye(size, dtype=square.dtype), [-2, -1])
+    @functools.cached_property
+    def _signs(self) -> tf.Tensor:
+        """Each example's random directions, shaped [batch, samples, inputs]."""
+        size = self.call.x.shape[1:].num_elements()
+        shape = as_vector([dims_of(self.call.x)[0], self.samples, size])
+        weights = np.sqrt(np.bincount(self.positions, minlength=size))  # One may be chosen twice.
+        weights = tf.constant(weights, self.call.x.dtype)
+        return tf.where(
+            tf.random.stateless_uniform(shape, seed_pair(self.seed)) < 0.5, weights, -weights
+        )
+
+    @functools.cached_property
+    def _sampled(self) -> Sequence[tf.Tensor]:
+        """The slope along each random direction, and the sum of the curvatures if it is wanted."""
+        call, signs = self.call, self._signs
+        shaped = tf.reshape(signs, as_vector([*dims_of(signs)[:2], *call.x.shape[1:]]))
+        if (found := self._in_taylor_mode(shaped, summed=True)) is not None:
+            return found
+        directions = tf.unstack(signs, axis=1)
+        slopes = [call.slope(call.y, each) for each in directions]
+        curves = map(call.slope, slopes, directions) if "laplacian" in self.kinds else slopes
+        return tf.stack(slopes, -1), tf.add_n(list(curves))
+
+    @functools.cached_property
+    def jacobian(self) -> tf.Tensor:
+        shared = self._along_axes
+        return shared[0] if shared else self._chosen(self.call.jacobian(self.call.y))
+
+    @functools.cached_property
+    def hessian(self) -> tf.Tensor:
+        return self._chosen(self.call.jacobian(self.jacobian))
+
+    @functools.cached_property
+    def hessian_diagonal(self) -> tf.Tensor:
+        if self._along_axes:
+            return self._along_axes[1]
+        return _diagonal(self.hessian)
+
+    @functools.cached_property
+    def laplacian(self) -> tf.Tensor:
+        if self.samples is not None:
+            return self._sampled[1] / self.samples
+        if self._along_axes and "hessian_diagonal" not in self.kinds:
+            return self._along_axes[1]
+        return tf.reduce_sum(self.hessian_diagonal, -1)
+
+    @functools.cached_property
+    def divergence(self) -> tf.Tensor:
+        batch, size = dims_of(self.call.y)[0], len(self.positions)
+        if self.samples is None:
+            square = tf.reshape(self.jacobian, as_vector([batch, size, size]))
+            return tf.reduce_sum(_diagonal(square), -1)
+        slopes = tf.reshape(self._sampled[0], as_vector([batch, size, self.samples]))
+        signs = tf.math.reciprocal(tf.gather(self._signs, self.positions, axis=2))
+        return tf.reduce_sum(slopes * tf.transpose(signs, [0, 2, 1]), [1, 2]) / self.samples
+
+
+def _diagonal(squares: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(squares * tf.eye(squares.shape[-1], dtype=squares.dtype), -1)
 
 
 @unconverted
 def derivatives(
-    f: Callable[[tf.Tensor], tf.Tensor],
+    f: Callable[[Any], tf.Tensor],
     x: Any,
     kind: str | Sequence[str] = "jacobian",
     *,
     features: Sequence[int] | None = None,
+    samples: int | None = None,
+    seed: Any = None,
+    max_bytes: int | None = None,
 ) -> Any:
     """Derivatives of each example's output by its own input, from one call of `f`.
 
     For `x` of shape (batch, d) and an output of (batch, c), the kinds and their shapes are
     "value" (batch, c), "jacobian" (batch, c, d), "divergence" (batch,), which needs c = d,
-    "laplacian" (batch, c) and "hessian" (batch, c, d, d). Derivatives have `x`'s dtype.
+    "laplacian" (batch, c), "hessian_diagonal" (batch, c, d) and "hessian" (batch, c, d, d).
+    Derivatives have `x`'s dtype. A Laplacian is carried forward through `f`'s ops, together with
+    the Jacobian (Li et al., 2023).
 
     >>> x = tf.constant([[1.0, 2.0]])
     >>> derivatives(lambda x: tf.reduce_sum(x**3, 1), x, "laplacian").numpy()
@@ -85,63 +193,37 @@ def derivatives(
 
     Args:
         f: A function or layer from a batch to a batch, whose examples don't interact.
-        x: The batch.
+        x: The batch, or a tuple or a dict of several, which `f` gets as one argument. Their values
+            then count as one last axis, in order.
         kind: One kind, or a tuple of kinds for a tuple of results.
         features: Indices of the last input axis to differentiate by, such as space without time.
+        samples: The number of random directions from which to estimate a Laplacian or a
+            divergence, without bias (Hutchinson, 1989). Each example gets its own.
+        seed: For those, as in `mixedgrad.penalties`. With `None`, each call draws new ones.
+        max_bytes: Working memory for the directions of a Laplacian, a Hessian's diagonal or an
+            estimate. The default is 256 MiB.
     """
-    require_function(f)
-    _require_one_array(x)
-    kinds, given = checked_kinds(kind), tf.convert_to_tensor(x)
-    if (
-        given.dtype not in DIFFERENTIABLE
-        or (given.shape.rank or 0) < 2
-        or not given.shape[1:].is_fully_defined()
-    ):
+    kinds, chosen = checked_kinds(kind), checked_features(features)
+    require_valid_samples(samples, kinds)
+    budget = checked_budget(max_bytes)
+    call = ExampleCall.of(f, x, functools.partial(_positions, chosen))
+    positions = _positions(chosen, call.x.shape[1:])
+    if kinds != ("value",):
+        call.require_same_batch()
+    if "divergence" in kinds and call.y.shape[1:].num_elements() != positions.size:
         raise ValueError(
-            "derivatives needs a float input of shape (batch, ...), known but for the batch size. "
-            f"Received: shape {given.shape} and {given.dtype.name}."
+            "A divergence needs as many outputs as inputs. Received: outputs of shape "
+            f"{call.y.shape[1:]} for inputs of {positions.shape}. Choose inputs with `features`."
         )
-    chosen = _in_range(checked_features(features), given)
-    wide = tf.identity(widen(given))  # So that the first derivative isn't rounded on the way.
-    example = [*given.shape[1:-1], given.shape[-1] if chosen is None else len(chosen)]
-    size = math.prod(example)
+    found = _Kinds(call, kinds, tuple(map(int, positions.flat)), samples, seed, budget)
 
-    def pick(tensor: Any) -> tf.Tensor:
-        return tensor if chosen is None else tf.gather(tensor, chosen, axis=tensor.shape.rank - 1)
+    def finished(kind: str) -> tf.Tensor:
+        if kind == "value":
+            return call.y
+        result, copies = getattr(found, kind), _INPUT_AXES.get(kind, 0)
+        if copies and positions.ndim > 1:
+            result = tf.reshape(result, as_vector([*dims_of(call.y), *positions.shape * copies]))
+        return cast(result, call.dtype)
 
-    results = {}
-    with GradientTape(persistent=True, watch_accessed_variables=False) as outer:
-        if {"laplacian", "hessian"}.intersection(kinds):
-            outer.watch(wide)
-        with GradientTape(watch_accessed_variables=False) as inner:
-            inner.watch(wide)
-            y = tf.convert_to_tensor(converted(f)(cast(wide, given.dtype)))
-        if kinds != ("value",) and not y.shape[:1].is_compatible_with(given.shape[:1]):
-            raise ValueError(
-                "derivatives needs one input and one output with the same first dimension. "
-                f"Received: shapes {given.shape} and {y.shape}. Concatenate several inputs on "
-                "the last axis, and choose among them with `features`."
-            )
-        if kinds != ("value",):
-            results["jacobian"] = pick(inner.batch_jacobian(y, wide))
-        by_parts = "laplacian" in kinds and "hessian" not in kinds and size <= _FEW_INPUTS
-        if by_parts:
-            parts = tf.unstack(
-                tf.reshape(results["jacobian"], as_vector([*dims_of(y), size])), axis=-1
-            )
-    if by_parts:
-        seconds = (pick(outer.batch_jacobian(part, wide, mode="reverse")) for part in parts)
-        flat = (tf.reshape(second, as_vector([*dims_of(y), size])) for second in seconds)
-        results["laplacian"] = tf.add_n([second[..., index] for index, second in enumerate(flat)])
-    elif {"laplacian", "hessian"}.intersection(kinds):
-        results["hessian"] = pick(outer.batch_jacobian(results["jacobian"], wide))
-        results["laplacian"] = _trace(results["hessian"], dims_of(y), size)
-    if "divergence" in kinds:
-        if y.shape[1:].num_elements() != size:
-            raise ValueError(
-                "A divergence needs as many outputs as inputs. Received: outputs of shape "
-                f"{y.shape[1:]} for inputs of {tuple(example)}. Choose the inputs with `features`."
-            )
-        results["divergence"] = _trace(results["jacobian"], dims_of(y)[:1], size)
-    ordered = tuple(y if each == "value" else cast(results[each], given.dtype) for each in kinds)
+    ordered = tuple(map(finished, kinds))
     return ordered if isinstance(kind, tuple | list) else ordered[0]

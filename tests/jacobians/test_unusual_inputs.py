@@ -94,9 +94,3 @@ def test_none_among_the_arguments_is_passed_on_and_gets_none():
     assert_close(mg.jacobian(function)(state), {"a": 6, "b": None})
     assert_close(mg.jvp(function, (state,), ({"a": 1.0, "b": None},))[1], 6)
     assert_close(mg.hvp(function, (state,), ({"a": 1.0, "b": None},))[0], {"a": 2, "b": None})
-
-
-@pytest.mark.parametrize("pack", [tuple, list, lambda xs: dict(enumerate(xs))])
-def test_derivatives_by_several_inputs_says_what_to_do(pack):
-    with pytest.raises(ValueError, match=r"one input.*Concatenate.*`features`"):
-        mg.derivatives(lambda xs: xs[0] * xs[1], pack([tf.ones([4, 1])] * 2))

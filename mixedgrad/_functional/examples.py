@@ -1,0 +1,158 @@
+"""One recorded call of a function on a batch, to be differentiated by each example's own input."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mixedgrad._core.pruning import flattened
+from mixedgrad._core.recall import all_restored
+from mixedgrad._dtypes import DIFFERENTIABLE, cast, widen
+from mixedgrad._functional.arguments import require_function
+from mixedgrad._jacobians import cache, independence
+from mixedgrad._jacobians.linear import Linearization
+from mixedgrad._notices import warn_once
+from mixedgrad._rules.node import Step
+from mixedgrad._rules.registry import entry_for
+from mixedgrad._rules.walker import NoForwardModeError
+from mixedgrad._shapes import as_vector, dims_of
+from mixedgrad._sources import Leaf
+from mixedgrad._tape import GradientTape, record_of
+from mixedgrad._tf import keras_internals
+from mixedgrad._tf.runtime import converted
+
+
+def _require_batch(x: tf.Tensor, least_rank: int) -> None:
+    is_real = x.dtype in DIFFERENTIABLE
+    if not is_real or (x.shape.rank or 0) < least_rank or not x.shape[1:].is_fully_defined():
+        raise ValueError(
+            "A derivative needs a float input of shape (batch, ...), known but for the batch size. "
+            f"Received: shape {x.shape} and {x.dtype.name}."
+        )
+
+
+def _are_several(x: Any) -> bool:
+    """A list of arrays may be a batch of examples, but a tuple is meant as several inputs."""
+    members = tf.nest.flatten(x)
+    return isinstance(x, tuple | Mapping) and any(getattr(each, "shape", ()) for each in members)
+
+
+def _joined(x: Any) -> tuple[tf.Tensor, tf.DType, Callable[[tf.Tensor], Any]]:
+    """One wide source, the dtype of the derivatives, and the way from that source back to `x`."""
+    if not _are_several(x):
+        given = tf.convert_to_tensor(x)
+        _require_batch(given, 2)
+        return tf.identity(widen(given)), given.dtype, lambda wide: cast(wide, given.dtype)
+    members = list(map(tf.convert_to_tensor, tf.nest.flatten(x)))
+    floats = {i: each for i, each in enumerate(members) if each.dtype in DIFFERENTIABLE}
+    for each in floats.values() or members:
+        _require_batch(each, 1)
+    if len({each.shape[0] for each in floats.values()} - {None}) > 1:
+        shapes = ", ".join(str(each.shape) for each in floats.values())
+        raise ValueError(
+            f"Several inputs need the same first dimension. Received: shapes {shapes}. "
+            "Let the function close over what isn't one for each example."
+        )
+    dtypes = {each.dtype for each in floats.values()}
+    dtype = dtypes.pop() if len(dtypes) == 1 else tf.float64 if tf.float64 in dtypes else tf.float32
+    sizes = [each.shape[1:].num_elements() for each in floats.values()]
+    columns = [
+        widen(cast(tf.reshape(each, [-1, size]), dtype))
+        for each, size in zip(floats.values(), sizes, strict=True)
+    ]
+
+    def apart(wide: tf.Tensor) -> Any:
+        restored = list(members)
+        for (index, each), part in zip(floats.items(), tf.split(wide, sizes, 1), strict=True):
+            shaped = cast(tf.reshape(part, [-1, *each.shape[1:]]), each.dtype)
+            restored[index] = keras_internals.with_mask_of(each, shaped)
+        return tf.nest.pack_sequence_as(x, restored)
+
+    return tf.concat(columns, 1), dtype, apart
+
+
+@dataclasses.dataclass(frozen=True)
+class ExampleCall:
+    """`x` is wide, so that no derivative is rounded on the way. Results get `dtype` at the end."""
+
+    tape: GradientTape
+    x: tf.Tensor
+    y: tf.Tensor
+    dtype: tf.DType
+
+    @classmethod
+    def of(
+        cls, f: Callable[[Any], Any], x: Any, check: Callable[[tf.TensorShape], Any]
+    ) -> "ExampleCall":
+        """`check` gets the shape of an example before `f` is called."""
+        require_function(f)
+        wide, dtype, restored = _joined(x)
+        check(wide.shape[1:])
+        tape = GradientTape(persistent=True, watch_accessed_variables=False)
+        record_of(tape).every_node = []  # A called function is run again, from its inputs.
+        with tape:
+            tape.watch(wide)
+            return cls(tape, wide, tf.convert_to_tensor(converted(f)(restored(wide))), dtype)
+
+    def require_same_batch(self) -> None:
+        if not self.y.shape.rank or not self.y.shape[:1].is_compatible_with(self.x.shape[:1]):
+            raise ValueError(
+                "A derivative needs one input and one output with the same first dimension. "
+                f"Received: shapes {self.x.shape} and {self.y.shape}. Give several inputs as a "
+                "tuple or a dict, since a list counts as one array."
+            )
+
+    def jacobian(self, value: tf.Tensor) -> tf.Tensor:
+        """Of `y` or of an earlier result, with the inputs on one axis, and recorded in its turn."""
+        with self.tape:
+            found = self.tape.batch_jacobian(value, self.x)
+            return tf.reshape(found, as_vector([*dims_of(value), self.x.shape[1:].num_elements()]))
+
+    def slope(self, value: tf.Tensor, direction: tf.Tensor) -> tf.Tensor:
+        """The same along a flat direction, which may be one for each example."""
+        jacobian = self.jacobian(value)
+        with self.tape:
+            lined_up = tf.reshape(
+                direction, [-1, *[1] * (value.shape.rank - 1), jacobian.shape[-1]]
+            )
+            return tf.reduce_sum(tf.where(lined_up != 0, jacobian, 0) * lined_up, -1)
+
+    def _linearization(self) -> Linearization:
+        record = record_of(self.tape)
+        linear = Linearization.of(record, [Leaf.of(self.y)], [Leaf.of(self.x)])
+        heard = record.every_node or []
+        calls = {node.output_keys[0]: node for node in heard if node.type == "Call"}
+        written = {node.input_keys[0] for node in heard if entry_for(node.type).assigns}
+        steps = [
+            Step(calls.get(node.output_keys[0], node), needs)
+            for node, needs in all_restored(linear.steps, linear.walk)
+        ]
+        if any(node.type == "Call" and written & set(node.input_keys) for node, _ in steps):
+            raise NoForwardModeError("a called function reads a variable that is written")
+        if self.x.dtype.is_complex or self.y.dtype.is_complex:
+            raise NoForwardModeError("the input or the output is complex")
+        if any(entry_for(node.type).opaque for node, _ in flattened(steps)):
+            raise NoForwardModeError("a custom gradient, which need not be linear, is on the path")
+        keys = linear.targets[0].key, linear.sources[0].key
+        where = self.x.shape[0] != 1 and independence.interaction(steps, *keys, trusting=True)
+        if where:
+            raise NoForwardModeError(f"examples may interact at {where}")
+        # Contractions stay in float32: one scale can't serve every order.
+        walk = linear.walk.with_options(kernels="float32")
+        return dataclasses.replace(linear, walk=walk, steps=steps)
+
+    def in_taylor_mode(
+        self, compute: Callable[..., Sequence[tf.Tensor]], settings: Hashable, *given: tf.Tensor
+    ) -> Sequence[Any] | None:
+        """`compute(linearization, *given)` in a graph, or `None` if tapes have to be nested.
+
+        `settings` is all else that it depends on.
+        """
+        try:
+            if tf.executing_eagerly():
+                return cache.run_traced(compute, settings, self._linearization(), given)
+            return compute(self._linearization(), *given)
+        except NoForwardModeError as reason:
+            warn_once(f"mixedgrad takes these derivatives by slower, nested tapes: {reason}.")
+        return None
