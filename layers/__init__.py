@@ -1,6 +1,6 @@
 """Keras layers that penalize or return the derivatives of the layer that they wrap."""
 
-from ._derivative import Derivative
+from ._derivative import Derivative, Partials
 from ._penalties import GradientPenalty, JacobianPenalty, SpectralPenalty
 from ._unwrapping import without_penalties
 
@@ -8,6 +8,7 @@ __all__ = [
     "Derivative",
     "GradientPenalty",
     "JacobianPenalty",
+    "Partials",
     "SpectralPenalty",
     "without_penalties",
 ]

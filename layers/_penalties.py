@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from mixedgrad import _norms
+from mixedgrad._functional.arguments import require_count
 from mixedgrad._norms import RecordedCall
 
 from ._penalty import Penalty, require_number
@@ -41,7 +42,7 @@ class JacobianPenalty(Penalty):
         **kwargs: Any,
     ) -> None:
         if projections is not None:
-            _norms.require_count("projections", projections)
+            require_count("projections", projections)
         super().__init__(layer, strength, **kwargs)
         self.projections = projections
 
@@ -105,7 +106,7 @@ class SpectralPenalty(Penalty):
     def __init__(
         self, layer: keras.Layer, strength: float = 0.01, *, iterations: int = 3, **kwargs: Any
     ) -> None:
-        _norms.require_count("iterations", iterations)
+        require_count("iterations", iterations)
         super().__init__(layer, strength, **kwargs)
         self.iterations = iterations
 

@@ -2,14 +2,14 @@
 
 import math
 import numbers
-import random
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from mixedgrad._norms import RecordedCall, require_count
+from mixedgrad._functional.arguments import require_count
+from mixedgrad._norms import RecordedCall
 from mixedgrad._notices import warn_once
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._tape import record_of
@@ -17,7 +17,7 @@ from mixedgrad._tf import graphs, keras_internals
 from mixedgrad._tf.runtime import unconverted
 from mixedgrad._training import rebinding
 
-from ._wrapper import Wrapper
+from ._wrapper import Wrapper, require_seed
 
 Selection = int | str | Sequence[int | str] | None
 
@@ -91,26 +91,15 @@ class Penalty(Wrapper):
     ) -> None:
         require_number("strength", strength)
         require_count("every", every)
-        if seed is not None and not isinstance(seed, numbers.Integral):
-            raise ValueError(f"`seed` must be an integer or None. Received: seed={seed!r}.")
+        require_seed(seed)
         chosen = _checked_selection("inputs", inputs), _checked_selection("outputs", outputs)
         super().__init__(layer, **kwargs)
         self.supports_masking = True
         self.every, self.seed = int(every), seed
         self._input_keys, self._output_keys = chosen
-        # State is in weights, because `.keras` files drop a `SeedGenerator`'s.
         self._strength = self._add_state("strength", strength, "float32")
-        self._seed = self._add_state(
-            "seed", random.randrange(2**31) if seed is None else seed % 2**31, "int64"
-        )
-        self._steps = self._add_state("steps", 0, "int64")
+        self._add_random_state(seed)
         self._mean = _TrainingMean(name=self.name, dtype="float32")
-
-    def _add_state(self, name: str, value: float, dtype: str) -> keras.Variable:
-        constant = keras.initializers.Constant(value)
-        return self.add_weight(
-            shape=(), initializer=constant, dtype=dtype, trainable=False, autocast=False, name=name
-        )
 
     @property
     def strength(self) -> keras.Variable:
@@ -166,19 +155,15 @@ class Penalty(Wrapper):
             lambda x: _select("inputs", self._input_keys, x),
             lambda y: _select("outputs", self._output_keys, y),
         )
-        step = tf.convert_to_tensor(self._steps)
-        self._steps.assign(step + 1)
-        loss = self._strength * self._scheduled(call, step)
+        loss = self._strength * self._scheduled(call, self._next_seed())
         self.add_loss(loss)
         self._mean.in_training_trace = True
         self._mean.update_state(loss, sample_weight=tf.shape(call.inputs[0])[0])
         return call.result
 
-    def _scheduled(self, call: RecordedCall, step: tf.Tensor) -> tf.Tensor:
+    def _scheduled(self, call: RecordedCall, seed: tf.Tensor) -> tf.Tensor:
         """The batch's mean penalty times `every` on each `every`-th step, and 0 between."""
-        context = tf.distribute.get_replica_context()
-        replica = tf.cast(0 if context is None else context.replica_id_in_sync_group, tf.int64)
-        seed = tf.stack([self._seed + replica * 2**32, step])
+        step = seed[1]
 
         def penalty() -> tf.Tensor:
             values = tf.cast(self._per_example(call, seed), tf.float32)

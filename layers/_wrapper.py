@@ -1,11 +1,18 @@
 """What all of our layers share: holding another layer, and calling it as Keras would."""
 
+import numbers
+import random
 from typing import Any, Self
 
 import keras
 import tensorflow as tf
 
 from mixedgrad._tf import keras_internals
+
+
+def require_seed(seed: Any) -> None:
+    if seed is not None and not isinstance(seed, numbers.Integral):
+        raise ValueError(f"`seed` must be an integer or None. Received: seed={seed!r}.")
 
 
 class Wrapper(keras.Layer):
@@ -18,6 +25,27 @@ class Wrapper(keras.Layer):
         # The wrapped layer casts its own inputs. Casting here would turn 70000 into inf for it.
         super().__init__(**(kwargs | {"autocast": False}))
         self.layer = layer
+
+    def _add_state(self, name: str, value: float, dtype: str) -> keras.Variable:
+        constant = keras.initializers.Constant(value)
+        return self.add_weight(
+            shape=(), initializer=constant, dtype=dtype, trainable=False, autocast=False, name=name
+        )
+
+    def _add_random_state(self, seed: int | None) -> None:
+        """In weights, because `.keras` files drop a `SeedGenerator`'s."""
+        self._seed = self._add_state(
+            "seed", random.randrange(2**31) if seed is None else seed % 2**31, "int64"
+        )
+        self._steps = self._add_state("steps", 0, "int64")
+
+    def _next_seed(self) -> tf.Tensor:
+        """A number for this replica, and the number of earlier calls."""
+        step = tf.convert_to_tensor(self._steps)
+        self._steps.assign(step + 1)
+        context = tf.distribute.get_replica_context()
+        replica = tf.cast(0 if context is None else context.replica_id_in_sync_group, tf.int64)
+        return tf.stack([self._seed + replica * 2**32, step])
 
     def build(self, input_shape: Any) -> None:
         # A layer that needs more than this shape is built by its first call instead.
