@@ -17,7 +17,7 @@ from mixedgrad._core.walk import Walk
 from mixedgrad._rules import curves, registry
 from tests.support import array, assert_close, relative_error
 
-RULES = ("pullback", "forward", "batching", "axis", "scaled", "steep", "body", "replay")
+RULES = ("pullback", "forward", "taylor", "batching", "axis", "scaled", "steep", "body", "replay")
 
 
 def capabilities(entry):
@@ -112,6 +112,18 @@ def check_forward_over_reverse(function, inputs):
     directions = [tf.cos(x) for x in inputs]
     _, pushed = mg.jvp(mg.grad(energy, tuple(range(len(inputs)))), inputs, directions)
     assert_close(pushed, mg.hvp(energy, inputs, directions), 1e-4, 1e-5)
+
+
+def check_series(function, inputs):
+    """Along a curve, against two backward passes."""
+
+    def energy(t):
+        moved = (x + tf.cast(t, x.dtype) * tf.cos(x + tf.cast(t, x.dtype)) for x in inputs)
+        return tf.reduce_sum(tf.sin(function(*moved)))
+
+    start = tf.zeros([], inputs[0].dtype)
+    (found,) = mg.partials(lambda t: energy(t[0, 0])[None], start[None, None], [(0, 0)])
+    assert_close(found[0], mg.grad(mg.grad(energy))(start), 1e-4, 1e-4)
 
 
 def check_replay(function, inputs):

@@ -62,6 +62,8 @@ def run_row(row):
             capabilities.check_forward_over_reverse(row.function, inputs)
         types = capabilities.check_replay(row.function, inputs)
         entries = list(map(registry.entry_for, types))
+        if row.second_order and any(entry.taylor for entry in entries):
+            capabilities.check_series(row.function, inputs)
         if row.half and any(entry.scaled or entry.curve for entry in entries):
             capabilities.check_half_kernels(row.function, row.inputs(row.half[0]))
     return used, types
