@@ -17,7 +17,7 @@ from mixedgrad._rules.node import Node, Step
 from mixedgrad._rules.registry import Saves, entry_for
 from mixedgrad._rules.scaled import Scaled
 from mixedgrad._rules.walker import Adjoint, Walker
-from mixedgrad._tf import graphs
+from mixedgrad._tf import graphs, op_defs
 from mixedgrad._tf.runtime import key_of
 
 
@@ -91,7 +91,7 @@ def with_checkpoints(graph: tf.Graph, nodes: Sequence[Node]) -> list[Node]:
     groups += [_inside(node) for node in nodes if _is_stock_checkpoint(node)]
     around: dict[tf.Operation, frozenset[tf.Operation]] = {}
     for ops in reversed(groups):
-        again = frozenset(op for op in ops if op.inputs and is_repeatable(op.type, op.outputs))
+        again = frozenset(op for op in ops if op.inputs and _runs_again(op))
         around.update(dict.fromkeys(ops, again))
     return [
         dataclasses.replace(node, checkpoint=around[node.outputs[0].op])
@@ -99,6 +99,14 @@ def with_checkpoints(graph: tf.Graph, nodes: Sequence[Node]) -> list[Node]:
         else node
         for node in nodes
     ]
+
+
+def _runs_again(op: tf.Operation) -> bool:
+    """Under XLA a shape does too: one that a loop has saved is no longer a constant."""
+    is_shape = op.outputs and all(y.dtype in (tf.int32, tf.int64) for y in op.outputs)
+    if is_shape and graphs.under_xla():
+        return op.type not in graphs.CONTAINERS and not op_defs.is_stateful(op.type)
+    return is_repeatable(op.type, op.outputs)
 
 
 def _is_stock_checkpoint(node: Node) -> bool:

@@ -148,6 +148,21 @@ def test_a_budget_holds_in_training_too():
     assert largest_array(None) == 4 * 32 * 64 * 64
 
 
+@pytest.mark.parametrize("samples", [None, 6])
+def test_chunks_train_under_xla_with_an_unknown_batch(samples):
+    network = mlp(5, 8, 1)
+
+    def gradients(x, max_bytes=None):
+        options = {"samples": samples, "seed": 0, "max_bytes": max_bytes}
+        return weight_gradients(network, lambda f: mg.derivatives(f, x, "laplacian", **options))
+
+    spec = tf.TensorSpec([None, 5])
+    step = tf.function(lambda x: gradients(x, 1e5), [spec], jit_compile=True, autograph=False)
+    whole = tf.function(gradients, jit_compile=True, autograph=False)
+    assert "While" in str(step.get_concrete_function().graph.as_graph_def().node)
+    assert_close(step(X), whole(X), 1e-4)
+
+
 class TestSamples:
     def test_a_diagonal_hessian_is_exact_and_the_jacobian_always_is(self, run):
         f, kinds = lambda x: x**3, ("laplacian", "divergence", "jacobian")
