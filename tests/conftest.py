@@ -91,7 +91,9 @@ CORE = (
     *("test_files_with_spike_state", "traced_before", "test_train_on_batch", "an_epoch_of_skips"),
     *("test_aliases.py::test_install", "a_step_writes[Twice", "test_swapping_in_the_averages"),
     *("test_slow_averages_decay", "test_a_skip_leaves_no_trace_and_a_resumed"),
-    *("test_only_the_large_branch", "test_through_a_keras_file_with", "test_a_file_of_the_first"),
+    *("test_only_the_large_branch", "test_through_a_keras_file_uncompiled"),
+    *("test_chunks_train_under_xla", "test_recurrent_layers_in_both_modes[False-float32-LSTM"),
+    *("test_a_mask_that_is_drawn_again", "test_the_gradient_through_dropout_has"),
 )
 
 

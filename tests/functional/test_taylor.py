@@ -143,7 +143,8 @@ def test_a_branch_that_holds_an_op_with_no_forward_rule_takes_nested_tapes(run):
     """Its backward pass reads values that it saved, which must not pass for constants."""
     curved = lambda x: tf.linalg.det(tf.reshape(inner(x), [-1, 2, 2]))
     f = lambda x: tf.cond(tf.reduce_max(x) < 99, lambda: curved(x), lambda: x[:, 0])
-    with pytest.warns(UserWarning) if run.mode != "eager" else contextlib.nullcontext():
+    warns = pytest.warns(UserWarning, match="nested tapes: StatelessIf holds an op|slower loop")
+    with contextlib.nullcontext() if run.mode == "eager" else warns:
         (found,) = run(lambda x: mg.partials(f, x, [(0, 1)]), X)
     assert_close(found, nested(curved, X, (0, 1)), 1e-9)
 

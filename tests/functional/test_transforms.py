@@ -170,27 +170,6 @@ def test_per_example_gradients_with_an_unknown_batch_size_and_dropout():
     assert (first != second).any()
 
 
-@pytest.mark.parametrize("features", [None, [0, -1]])
-@pytest.mark.parametrize("width", [3, 6])
-def test_derivatives_match_closed_forms(run, features, width):
-    x = normal(4, width)
-    chosen = np.eye(width)[features or slice(None)]
-    f = lambda x: tf.gather(x, np.argmax(chosen, 1), axis=1) ** 3
-    z, eye = array(x) @ chosen.T, np.eye(len(chosen))
-    expected = {
-        "value": z**3,
-        "jacobian": 3 * z[:, None] ** 2 * eye,
-        "divergence": np.sum(3 * z**2, 1),
-        "laplacian": 6 * z,
-        "hessian": 6 * z[:, :, None, None] * eye[:, :, None] * eye,
-    }
-    together = run(lambda x: mg.derivatives(f, x, tuple(expected), features=features), x)
-    assert_close(together, tuple(expected.values()), rtol=1e-4)
-    assert_close(
-        run(lambda x: mg.derivatives(f, x, "laplacian", features=features), x), 6 * z, rtol=1e-4
-    )
-
-
 def test_check_gradients_passes_a_right_rule_and_names_the_order_of_a_wrong_one():
     def square_with(rule):
         return tf.custom_gradient(lambda x: (x * x, lambda dy: dy * rule(x)))

@@ -116,7 +116,8 @@ def test_forward_mode_through_the_branch_that_is_taken(jit_compile):
     def jacobians(x):
         def choosing(index):
             choice = tf.cast(x[0, 2, 0], "int32") + index  # That entry is 0.
-            return lambda x: tf.switch_case(choice, [lambda f=f: f(x) for f in options])
+            either = lambda x: tf.switch_case(choice - 1, [lambda f=f: f(x) for f in options[1:]])
+            return lambda x: tf.cond(choice == 0, lambda: options[0](x), lambda: either(x))
 
         return [batch_jacobian(choosing(index), x, mode="forward") for index in range(3)]
 

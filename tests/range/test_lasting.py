@@ -88,6 +88,13 @@ def test_after_quantizing():
     assert relative_error(model(X), exact(X)) < 0.01
 
 
+def test_through_a_keras_file_uncompiled(tmp_path):
+    model = repaired("Sequential")[0]
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert_same([loaded(X)], [model(X)])
+
+
 @pytest.mark.parametrize("kind", models.KINDS)
 def test_through_a_keras_file_with_the_optimizer(tmp_path, kind):
     model = mg.attach(compiled(repaired(kind)[0], mg.LossScaleOptimizer(keras.optimizers.Adam())))

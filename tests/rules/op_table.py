@@ -439,7 +439,6 @@ row(
     (5, 2),
     (2,),
     xla=False,
-    loops=EXAMPLES,
     mixes=True,
 )
 row(

@@ -956,6 +956,14 @@ for name, function in {
         )
     ),
     "tanh": tf.tanh,
+    "fused batch norm in inference": lambda x: sum(
+        kernel(
+            x=x,
+            is_training=False,
+            **dict.fromkeys(("scale", "offset", "mean", "variance"), (1.0, 2.0, 3.0)),
+        )[0]
+        for kernel in (raw.FusedBatchNorm, raw.FusedBatchNormV2, raw.FusedBatchNormV3)
+    ),
     "local response": nn.local_response_normalization,
     "dilation": lambda x: nn.dilation2d(x, tf.zeros([1, 2, 3]), [1] * 4, "SAME", "NHWC", [1] * 4),
     "space_to_depth": lambda x: nn.space_to_depth(x, 2),
@@ -967,6 +975,7 @@ for name, function in {
 }.items():
     loops = {"colors": EXAMPLES, "warp": EXAMPLES}
     loops |= dict.fromkeys(("dilation", "local response", "top_k", "volume patches"), NOT_FORWARD)
+    loops["fused batch norm in inference"] = NOT_FORWARD
     case(
         f"a batch through {name}",
         function,

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 from mixedgrad._rules import registry, stock
+from mixedgrad._tf import op_defs
 from tests.rules import capabilities, keras_ops_table, sweep_table, test_state
 from tests.rules.differences import misses
 from tests.rules.op_table import ROWS
@@ -32,6 +33,8 @@ ELSEWHERE = {
         n for n in registry.ENTRIES if n.startswith("TensorList")
     ),
     "test_stateful_loops_and_branches": "Assert Case If StatelessCase While",
+    "test_recurrent_layers_in_both_modes": "StatelessWhile",
+    "test_forward_mode_through_the_branch_that_is_taken": "StatelessIf",
     "test_version_1_control_flow_is_refused": "Enter Exit Merge NextIteration Switch",
     "test_a_custom_gradient_may_return_slices": "CustomGradient",
     "test_by_a_variable_of_unknown_length": "VariableShape",
@@ -78,7 +81,10 @@ def run_case(case):
         if case.jacobians:
             assert capabilities.check_jacobians(case.function, inputs) == (case.loops, case.mixes)
         own = case in sweep_table.CASES
-        return used, capabilities.check_replay(case.function, inputs) if own else set()
+        types = capabilities.check_replay(case.function, inputs) if own else set()
+        if case.jacobians and any(registry.entry_for(each).taylor for each in types):
+            capabilities.check_series(case.function, inputs)
+    return used, types
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +114,12 @@ def test_both_orders_and_forward_mode_match_differences(once, case):
     once(case)
 
 
+def is_boolean(op_type):
+    """Such an op has an entry only to say what a second run of it costs."""
+    outputs = hasattr(tf.raw_ops, op_type) and op_defs.definition(op_type).output_arg
+    return bool(outputs) and all(each.type == tf.bool.as_datatype_enum for each in outputs)
+
+
 def test_no_entry_or_capability_lacks_a_row(once):
     results = list(map(once, TABLE))
     used = set().union(*(used for used, _ in results))
@@ -117,7 +129,7 @@ def test_no_entry_or_capability_lacks_a_row(once):
         (name, capability)
         for name, entry in registry.ENTRIES.items()
         for capability in capabilities.capabilities(entry)
-        if (name, capability) not in used and name not in elsewhere
+        if (name, capability) not in used and name not in elsewhere and not is_boolean(name)
     ]
     assert lacking == []
     tests = "".join(path.read_text() for path in pathlib.Path(__file__).parents[1].rglob("*.py"))
