@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -74,6 +75,15 @@ def _second_order(
     return list(Directions(linear, positions, signs).second_order(max_bytes, summed=summed))
 
 
+def _coin_flips(lead: list[Any], count: int, seed: Any) -> tf.Tensor:
+    """32 from each random number, since one each would take longer than the derivatives."""
+    words = math.ceil(count / 32)
+    shape = as_vector([*lead, words, 1])
+    drawn = tf.random.stateless_uniform(shape, seed_pair(seed), None, None, tf.int32)
+    bits = tf.bitwise.bitwise_and(drawn, (1 << np.arange(32)).astype(np.int32)) != 0
+    return tf.reshape(bits, as_vector([*lead, 32 * words]))[..., :count]
+
+
 @dataclasses.dataclass
 class _Kinds:
     """Each kind is computed once, with the chosen inputs on one axis."""
@@ -111,12 +121,10 @@ class _Kinds:
     def _signs(self) -> tf.Tensor:
         """Each example's random directions, shaped [batch, samples, inputs]."""
         size = self.call.x.shape[1:].num_elements()
-        shape = as_vector([dims_of(self.call.x)[0], self.samples, size])
+        is_up = _coin_flips([dims_of(self.call.x)[0], self.samples], size, self.seed)
         weights = np.sqrt(np.bincount(self.positions, minlength=size))  # One may be chosen twice.
         weights = tf.constant(weights, self.call.x.dtype)
-        return tf.where(
-            tf.random.stateless_uniform(shape, seed_pair(self.seed)) < 0.5, weights, -weights
-        )
+        return tf.where(is_up, weights, -weights)
 
     @functools.cached_property
     def _sampled(self) -> Sequence[tf.Tensor]:
