@@ -6,6 +6,7 @@ import re
 import runpy
 import sys
 
+import keras
 import matplotlib
 import numpy as np
 import pytest
@@ -196,3 +197,18 @@ def test_text_is_read_in_any_usual_encoding(tmp_path, line, encoding):
     assert (
         runpy.run_path(str(EXAMPLES / "text_files.py"))["read_text"](tmp_path / "text") == line * 30
     )
+
+
+@pytest.mark.finetune
+@pytest.mark.filterwarnings("ignore")
+def test_t5_is_repaired_and_fine_tuned(example, tmp_path):
+    printed = example("t5", "--steps", 3, "--out", "t5.keras")
+    broken, repaired, tuned = numbers(r"held-out loss ([\w.]+)", printed)
+    assert np.isnan(broken)
+    assert tuned < repaired < 4
+    after, before = numbers(r"([\d.]+)% of the products.*before: ([\d.]+)%", printed)
+    assert after >= 0.85 * before  # Keras keeps the vocabulary's product in float32.
+    assert numbers(r"differ from float32's by ([\d.]+)%", printed)[0] < 1
+    assert "0 of 3 steps were skipped" in printed
+    x = runpy.run_path(str(EXAMPLES / "t5_weights.py"))["examples"](["To be"], ["or not"], 8)[0]
+    assert np.isfinite(keras.saving.load_model(tmp_path / "t5.keras", compile=False)(x)).all()
