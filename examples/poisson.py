@@ -2,10 +2,10 @@
 
 import argparse
 import pathlib
-from collections.abc import Iterator
 
 import keras
 import numpy as np
+import tensorflow as tf
 from matplotlib import colors, pyplot
 
 import mixedgrad as mg
@@ -17,17 +17,15 @@ args = parser.parse_args()
 BATCH = 256
 
 
-def solution(points: np.ndarray) -> np.ndarray:
-    return np.prod(np.sin(np.pi * points), axis=1, keepdims=True)
+def solution(points: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_prod(tf.sin(np.pi * points), axis=1, keepdims=True)
 
 
-def fresh_samples() -> Iterator[tuple[tuple[np.ndarray, ...], tuple[np.ndarray, ...]]]:
+def sample(step: tf.Tensor) -> tuple[tuple[tf.Tensor, ...], tuple[tf.Tensor, ...]]:
     """Points inside the unit square with their Laplacian, and on its edge with the value 0."""
-    random = np.random.default_rng(0)
-    while True:
-        inside, edge = random.uniform(size=(2, BATCH, 2)).astype("float32")
-        edge[np.arange(BATCH), random.integers(2, size=BATCH)] = random.integers(2, size=BATCH)
-        yield (inside, edge), (-2 * np.pi**2 * solution(inside), np.zeros((BATCH, 1), "float32"))
+    inside, edge = tf.unstack(tf.random.stateless_uniform([2, BATCH, 2], [step, 0]))
+    edge = tf.where(np.tile(np.eye(2, dtype=bool), (BATCH // 2, 1)), tf.round(edge), edge)
+    return (inside, edge), (-2 * np.pi**2 * solution(inside), tf.zeros((BATCH, 1)))
 
 
 def train(policy: str) -> keras.Model:
@@ -43,15 +41,15 @@ def train(policy: str) -> keras.Model:
     )
     inside, edge = keras.Input((2,)), keras.Input((2,))
     model = keras.Model((inside, edge), (mg.layers.Derivative(u, "laplacian")(inside), u(edge)))
-    rate = keras.optimizers.schedules.CosineDecay(3e-3, args.steps)
+    rate = keras.optimizers.schedules.CosineDecay(6e-3, args.steps)
     model.compile(
-        keras.optimizers.Adam(rate),
+        keras.optimizers.Adam(rate, beta_2=0.95),
         loss=("mse", "mse"),
         loss_weights=(1.0, 100.0),
         steps_per_execution=min(50, args.steps),
         jit_compile=True,
     )
-    mg.attach(model).fit(fresh_samples(), steps_per_epoch=args.steps, shuffle=False)
+    mg.attach(model).fit(tf.data.Dataset.range(args.steps).map(sample), shuffle=False)
     return u
 
 
@@ -61,7 +59,7 @@ figure, panels = pyplot.subplots(1, 3, figsize=(10, 2.9), layout="constrained")
 lines = []
 for panel, policy in zip(panels[1:], ("float32", "mixed_float16"), strict=True):
     predicted = train(policy)(grid).numpy()
-    error = predicted - solution(grid)
+    error = predicted - solution(grid).numpy()
     lines.append(
         f"{policy}: relative L2 error {np.linalg.norm(error) / np.linalg.norm(solution(grid)):.3%}"
     )

@@ -99,6 +99,13 @@ def test_the_physics_informed_network_approaches_the_solution(example, tmp_path)
     assert (tmp_path / "out/poisson.png").exists()
 
 
+def test_the_soliton_travels(example, tmp_path):
+    errors = numbers(r"L2 error ([\d.]+)%", example("kdv", "--steps", 1000))
+    assert len(errors) == 2
+    assert max(errors) < 10  # A wave that stood still would be off by about 100%.
+    assert (tmp_path / "out/kdv.png").exists()
+
+
 @pytest.mark.finetune
 @pytest.mark.filterwarnings("ignore")
 def test_a_pretrained_model_is_fine_tuned_on_a_folder_of_images(example, tmp_path):
