@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Only the Jacobians are compared with JAX and PyTorch, which are large.
-BENCH_EXTRA ?= $(if $(filter jacobians penalties,$(or $(ARGS),jacobians)),bench,plot)
+# Only derivatives and Jacobians are compared with JAX and PyTorch, which are large.
+BENCH_EXTRA ?= $(if $(filter derivatives jacobians,$(or $(ARGS),jacobians)),bench,plot)
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 # Without cached bytecode, each process that a test starts takes three times as long to import.
@@ -28,8 +28,8 @@ lint: $(VENV)/has-lint ## Run ruff on all code; check the source's types and imp
 bench: $(VENV)/has-$(BENCH_EXTRA) ## Measure accuracy, time and memory (ARGS=accelerator for one part)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-pretrained: ## Measure gradient error, spikes and memory on pretrained models (downloads them)
-	$(MAKE) bench VENV=.venv-finetune BENCH_EXTRA=finetune ARGS="$(or $(ARGS),pretrained bert)"
+bench-pretrained: ## Measure error, spikes, memory and repairs on pretrained models (downloads them)
+	$(MAKE) bench VENV=.venv-finetune BENCH_EXTRA=finetune ARGS="$(or $(ARGS),pretrained bert t5)"
 
 docs: $(VENV)/has-docs ## Build the site in site/
 	$(BIN)/mkdocs build --strict

@@ -6,6 +6,7 @@ PARTS = (
     "accelerator",
     "accuracy",
     "cost",
+    "derivatives",
     "growth",
     "guards",
     "jacobians",
@@ -20,7 +21,7 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; the default is all")
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("out"), help="for plots")
     arguments = parser.parse_args()
-    if not set(arguments.parts) <= {*PARTS, "pretrained", "bert"}:  # Those two need keras-hub.
+    if not set(arguments.parts) <= {*PARTS, "pretrained", "bert", "t5"}:  # Those need keras-hub.
         parser.error(f"parts must be among {PARTS}")
     arguments.out.mkdir(parents=True, exist_ok=True)
     for part in arguments.parts or PARTS:

@@ -10,19 +10,25 @@ import numpy as np
 import tensorflow as tf
 
 import mixedgrad as mg
-from benchmarks import models, peers
+from benchmarks import accelerator, models, peers
 from benchmarks.cost import TAPES
 from benchmarks.timing import peak_bytes, print_table, race
 
+MLPS = (((3, 128, 128, 256), 64), ((784, 256, 256, 10), 64), ((64, 128, 128, 64), 32))
 
-def _batch_jacobian(tape: type, model: keras.Model, x: tf.Tensor, **options: Any) -> tf.Tensor:
+
+def _title(sizes: tuple[int, ...], batch: int) -> str:
+    return f"{'-'.join(map(str, sizes))}, batch {batch}"
+
+
+def batch_jacobian(tape: type, model: keras.Model, x: tf.Tensor, **options: Any) -> tf.Tensor:
     with tape() as recording:
         recording.watch(x)
         y = model(x)
     return recording.batch_jacobian(y, x, **options)
 
 
-def _compiled(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+def compiled(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
     """Compiled with XLA, and called as a concrete function."""
     tensors = list(map(tf.constant, arguments))
     concrete = tf.function(
@@ -37,8 +43,8 @@ def batch_jacobians(
     x, _ = models.batch_for(model, size)
     calls = {}
     for name, tape in TAPES.items():
-        function = functools.partial(_batch_jacobian, tape, model)
-        calls[name] = _compiled(function, x) if jit else functools.partial(function, tf.constant(x))
+        function = functools.partial(batch_jacobian, tape, model)
+        calls[name] = compiled(function, x) if jit else functools.partial(function, tf.constant(x))
     return calls | (peers.calls(model.get_weights(), x) if with_peers else {})
 
 
@@ -57,8 +63,8 @@ def per_example(model: keras.Model, size: int) -> peers.Calls:
 
         return tf.vectorized_map(one, (x, y))
 
-    ours = _compiled(lambda x, y: mg.per_example_gradients(losses, weights, x, y), x, y)
-    return {"ours": ours, "stock": _compiled(stock, x, y)} | peers.calls(model.get_weights(), x, y)
+    ours = compiled(lambda x, y: mg.per_example_gradients(losses, weights, x, y), x, y)
+    return {"ours": ours, "stock": compiled(stock, x, y)} | peers.calls(model.get_weights(), x, y)
 
 
 def _row(title: str, calls: peers.Calls) -> list[str]:
@@ -102,7 +108,7 @@ def kernel_jacobian(examples: int, max_bytes: int | None) -> Callable[[], Any]:
 def large_jacobian(examples: int) -> Callable[[], Any]:
     model = models.built(lambda: models.mlp(784, 256, 256, 100), "float32")
     x = tf.constant(models.batch_for(model, examples)[0])
-    return lambda: _batch_jacobian(mg.GradientTape, model, x, max_bytes=32 * 2**20)
+    return lambda: batch_jacobian(mg.GradientTape, model, x, max_bytes=32 * 2**20)
 
 
 def _memory() -> None:
@@ -143,9 +149,10 @@ def _speed() -> None:
         ),
         _row("Eager, small CNN, batch 32", batch_jacobians(small_cnn, 32, False, False)),
         _row("XLA, 1-1, batch 1: the cost of a call", batch_jacobians(mlp(1, 1), 1, True)),
-        _row("XLA, 3-128-128-256, batch 64", batch_jacobians(mlp(3, 128, 128, 256), 64, True)),
-        _row("XLA, 784-256-256-10, batch 64", batch_jacobians(mlp(784, 256, 256, 10), 64, True)),
-        _row("XLA, 64-128-128-64, batch 32", batch_jacobians(mlp(64, 128, 128, 64), 32, True)),
+        *(
+            _row(f"XLA, {_title(sizes, batch)}", batch_jacobians(mlp(*sizes), batch, True))
+            for sizes, batch in MLPS
+        ),
         _row(
             "XLA, per-example gradients, 64-128-128-10, batch 256",
             per_example(mlp(64, 128, 128, 10), 256),
@@ -155,6 +162,50 @@ def _speed() -> None:
     print_table("Batch Jacobians and per-example gradients", header, rows)
 
 
+def _same_program(sizes: tuple[int, ...], batch: int) -> peers.Calls:
+    model = models.built(lambda: models.mlp(*sizes), "float32")
+    x, weights = models.batch_for(model, batch)[0], model.get_weights()
+
+    def jacobian(x: tf.Tensor, *given: tf.Tensor) -> tf.Tensor:
+        with keras.StatelessScope(list(zip(model.weights, given, strict=True))):
+            return batch_jacobian(mg.GradientTape, model, x)
+
+    text = accelerator.stablehlo_of(jacobian, list(map(tf.constant, (x, *weights))))
+    return peers.jax_calls(weights, x, None) | {
+        "ours": compiled(functools.partial(batch_jacobian, mg.GradientTape, model), x),
+        "moved": peers.on_jax_runtime(text, x, *weights),
+    }
+
+
+def _bare_product() -> peers.Calls:
+    random = np.random.default_rng(0)
+    operands = [
+        random.normal(size=size).astype("float32") / 16 for size in ((640, 256), (256, 784))
+    ]
+    text = accelerator.stablehlo_of(lambda a, b: a @ b, list(map(tf.constant, operands)))
+    return {
+        "JAX": peers.jitted(lambda a, b: a @ b, *operands),
+        "ours": compiled(tf.matmul, *operands),
+        "moved": peers.on_jax_runtime(text, *operands),
+    }
+
+
+def runtimes() -> None:
+    """How much of the gap to JAX is the program's, and how much the runtime's."""
+    works = {_title(*each): _same_program(*each) for each in MLPS}
+    rows = []
+    for title, calls in (works | {"A bare product, 640 by 256 by 784": _bare_product()}).items():
+        for name, call in calls.items():
+            found = tf.nest.flatten(call())[0]
+            np.testing.assert_allclose(found, calls["ours"](), 1e-3, 1e-5, err_msg=name)
+        times = race(calls, 4)
+        best = min(time for name, time in times.items() if name.startswith("JAX"))
+        rows.append([title, *(f"{times[name] / best:.2f}" for name in ("ours", "moved"))])
+    header = ["Work", "On TensorFlow's runtime", "On JAX's runtime"]
+    print_table("Our compiled program's time over that of JAX's own", header, rows)
+
+
 def main(out: pathlib.Path) -> None:
     _speed()
+    runtimes()
     _memory()

@@ -9,17 +9,34 @@ import numpy as np
 Calls = dict[str, Callable[[], Any]]
 
 
-def _forward(weights: Sequence[Any], x: Any, tanh: Callable[[Any], Any]) -> Any:
+def forward(weights: Sequence[Any], x: Any, tanh: Callable[[Any], Any]) -> Any:
     for kernel, bias in zip(weights[:-2:2], weights[1:-2:2], strict=True):
         x = tanh(x @ kernel + bias)
     return x @ weights[-2] + weights[-1]
 
 
-def _jax(weights: Sequence[np.ndarray], x: np.ndarray, y: np.ndarray | None) -> Calls:
+def jitted(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+    import jax
+
+    compiled, placed = jax.jit(function), jax.device_put(arguments)
+    return lambda: jax.block_until_ready(compiled(*placed))
+
+
+def on_jax_runtime(stablehlo: str, *arguments: np.ndarray) -> Callable[[], Any]:
+    import jax
+    from jax.extend import backend
+
+    options = backend.get_compile_options(num_replicas=1, num_partitions=1)
+    program = backend.get_backend().compile_and_load(stablehlo, jax.devices(), options)
+    placed = jax.device_put(list(arguments))
+    return lambda: jax.block_until_ready(program.execute(placed))
+
+
+def jax_calls(weights: Sequence[np.ndarray], x: np.ndarray, y: np.ndarray | None) -> Calls:
     import jax
 
     def model(weights: Any, x: Any) -> Any:
-        return _forward(weights, x, jax.numpy.tanh)
+        return forward(weights, x, jax.numpy.tanh)
 
     def loss(weights: Any, x: Any, y: Any) -> Any:
         return -jax.nn.log_softmax(model(weights, x))[y]
@@ -29,11 +46,8 @@ def _jax(weights: Sequence[np.ndarray], x: np.ndarray, y: np.ndarray | None) -> 
         functions = {name: jax.vmap(mode(model, 1), (None, 0)) for name, mode in modes.items()}
     else:
         functions = {"JAX": jax.vmap(jax.grad(loss), (None, 0, 0))}
-    arguments = jax.device_put([list(weights), x] + ([] if y is None else [y]))
-    return {
-        name: lambda compiled=jax.jit(function): jax.block_until_ready(compiled(*arguments))  # noqa: B008
-        for name, function in functions.items()
-    }
+    arguments = [list(weights), x] + ([] if y is None else [y])
+    return {name: jitted(function, *arguments) for name, function in functions.items()}
 
 
 def _torch(weights: Sequence[np.ndarray], x: np.ndarray, y: np.ndarray | None) -> Calls:
@@ -41,7 +55,7 @@ def _torch(weights: Sequence[np.ndarray], x: np.ndarray, y: np.ndarray | None) -
     from torch import func
 
     def model(weights: Any, x: Any) -> Any:
-        return _forward(weights, x, torch.tanh)
+        return forward(weights, x, torch.tanh)
 
     def loss(weights: Any, x: Any, y: Any) -> Any:
         return torch.nn.functional.cross_entropy(model(weights, x), y)
@@ -61,7 +75,7 @@ def _torch(weights: Sequence[np.ndarray], x: np.ndarray, y: np.ndarray | None) -
 def calls(weights: Sequence[np.ndarray], x: np.ndarray, y: np.ndarray | None = None) -> Calls:
     """Each installed peer's batch Jacobian or, given labels, its per-example gradients."""
     found: Calls = {}
-    for module, make in (("jax", _jax), ("torch", _torch)):
+    for module, make in (("jax", jax_calls), ("torch", _torch)):
         if importlib.util.find_spec(module):
             found |= make(weights, x, y)
     return found
