@@ -24,10 +24,12 @@ nav:
   - accelerators.md
   - training.md
   - memory.md
+  - float16.md
   - bad-batches.md
   - derivatives.md
   - jacobians.md
   - penalties.md
+  - derivative-losses.md
   - diagnostics.md
   - custom.md
   - migration.md
