@@ -6,7 +6,7 @@ from mixedgrad._rules.elementwise import unless, where
 from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.linear import linear
 from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Saves, register, rule
+from mixedgrad._rules.registry import Rerun, Saves, register, rule
 from mixedgrad._rules.scans import scan
 from mixedgrad._rules.stock import stock, stock_in_float32
 from mixedgrad._rules.walker import Adjoint
@@ -114,7 +114,7 @@ def _range(op: Op, start: tf.Tensor, limit: tf.Tensor, delta: tf.Tensor) -> tf.T
     return start + delta * tf.cast(tf.range(shape_of(op.outputs[0])[0]), start.dtype)
 
 
-register("Range", **equivalent(_range), saves=Saves.INPUTS)
+register("Range", **equivalent(_range), saves=Saves.INPUTS, rerun=Rerun.NEVER)
 
 
 def _first_occurrences(op: Op, x: tf.Tensor, *axis: tf.Tensor) -> list[tf.Tensor | None]:

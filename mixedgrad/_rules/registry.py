@@ -38,7 +38,9 @@ class Rerun(enum.Enum):
     VIEW = enum.auto()  # Nothing: the result is its input's buffer.
     FUSED = enum.auto()  # Under XLA, only arithmetic in the kernel that reads the result.
     KERNEL = enum.auto()
-    NEVER = enum.auto()  # It makes a decision, which another rounding of its input could change.
+    # It makes a decision, which another rounding of its input could change, or XLA must know its
+    # float inputs in advance.
+    NEVER = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -114,6 +114,20 @@ def test_on_a_cpu_xla_draws_each_mask_only_when_it_is_needed():
     assert sum(kind != "MatMul" for kind, _ in itertools.groupby(kinds)) > 8
 
 
+@out_of_reach
+def test_positions_made_from_floats_stay_constants_for_xla():
+    """As in rotary embeddings."""
+
+    def loss(x):
+        for _ in range(6):
+            x = tf.tanh(x * tf.range(1.0, tf.cast(tf.size(x), "float32") + 1) / 4096)
+        return x
+
+    x = normal(4096)
+    found = tf.function(lambda x: gradient(loss, x, tape=FRUGAL), jit_compile=True)(x)
+    assert_close(found, gradient(loss, x, tape=STOCK_TAPE), 1e-4)
+
+
 def test_an_eager_tape_says_once_that_it_keeps_everything():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
