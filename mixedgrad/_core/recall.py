@@ -20,6 +20,8 @@ from mixedgrad._rules.walker import Adjoint, Walker
 from mixedgrad._tf import graphs, op_defs
 from mixedgrad._tf.runtime import key_of
 
+_EXACT = {tf.int32, tf.int64, tf.bool}
+
 
 class Recall:
     """Holds the values of the checkpoints that one walk is in."""
@@ -54,10 +56,13 @@ class Recall:
         return tensor
 
     def _in_body(self, node: Node, cotangents: Sequence[Adjoint]) -> tuple[Any, Any]:
-        if entry_for(node.type).saves is Saves.SHAPES or node.type in graphs.CONTAINERS:
+        if node.type in graphs.CONTAINERS:
             return node.inputs, node.outputs
+        wanted = [x.op for x in (*node.inputs, *node.outputs)]
+        if entry_for(node.type).saves is Saves.SHAPES:
+            wanted = list(filter(_makes_a_shape, wanted))
         copies = self._values.setdefault(node.checkpoint, {})
-        ops = uncopied([x.op for x in (*node.inputs, *node.outputs)], node.checkpoint, copies)
+        ops = uncopied(wanted, node.checkpoint, copies)
         given = (each.values if isinstance(each, Scaled) else each for each in cotangents)
         gate = [each for each in given if isinstance(each, tf.Tensor) and is_data(each)][:1]
         read = {key_of(x): x for op in ops for x in op.inputs}
@@ -90,8 +95,11 @@ def with_checkpoints(graph: tf.Graph, nodes: Sequence[Node]) -> list[Node]:
     groups = [made[span.start : span.stop] for span in graphs.checkpoints(graph)]
     groups += [_inside(node) for node in nodes if _is_stock_checkpoint(node)]
     around: dict[tf.Operation, frozenset[tf.Operation]] = {}
+    if graphs.is_vectorized(graph) and graphs.under_xla():  # Batching rules compute their axes.
+        every = graph.get_operations()
+        around = dict.fromkeys(every, frozenset(filter(_makes_a_shape, every)))
     for ops in reversed(groups):
-        again = frozenset(op for op in ops if op.inputs and _runs_again(op))
+        again = frozenset(filter(_runs_again, ops))
         around.update(dict.fromkeys(ops, again))
     return [
         dataclasses.replace(node, checkpoint=around[node.outputs[0].op])
@@ -101,12 +109,20 @@ def with_checkpoints(graph: tf.Graph, nodes: Sequence[Node]) -> list[Node]:
     ]
 
 
+def _makes_a_shape(op: tf.Operation) -> bool:
+    """XLA needs shapes and axes as constants, and one that a loop has saved is none."""
+    given, made = ({x.dtype for x in each} for each in (op.inputs, op.outputs))
+    is_arithmetic = given <= _EXACT or entry_for(op.type).shape_only
+    return (
+        bool(given and made and made <= _EXACT and is_arithmetic)
+        and given.isdisjoint((tf.variant, tf.resource))
+        and not (op.type in graphs.CONTAINERS or op_defs.is_stateful(op.type))
+        and graphs.under_xla()
+    )
+
+
 def _runs_again(op: tf.Operation) -> bool:
-    """Under XLA a shape does too: one that a loop has saved is no longer a constant."""
-    is_shape = op.outputs and all(y.dtype in (tf.int32, tf.int64) for y in op.outputs)
-    if is_shape and graphs.under_xla():
-        return op.type not in graphs.CONTAINERS and not op_defs.is_stateful(op.type)
-    return is_repeatable(op.type, op.outputs)
+    return _makes_a_shape(op) or (bool(op.inputs) and is_repeatable(op.type, op.outputs))
 
 
 def _is_stock_checkpoint(node: Node) -> bool:

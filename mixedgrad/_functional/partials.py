@@ -79,8 +79,8 @@ def partials(
 
     >>> x, t = tf.constant([[2.0]]), tf.constant([[3.0]])
     >>> found = partials(lambda p: p[0] ** 4 * p[1], (x, t), [(1,), (0, 0, 0), (0, 1)])
-    >>> [float(each[0, 0]) for each in found]
-    [16.0, 144.0, 32.0]
+    >>> print(*(each.numpy().item() for each in found))
+    16.0 144.0 32.0
 
     Args:
         f: A function or layer from a batch to a batch, whose examples don't interact.

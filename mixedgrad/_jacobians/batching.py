@@ -55,6 +55,7 @@ def _through_graph(count: Any, graph: Any, inputs: Sequence[Value]) -> list[Valu
 def _run(
     ops: Sequence[tf.Operation], values: dict[int, Value], count: Any, summed: Container[int] = ()
 ) -> None:
+    graphs.note_vectorized(graphs.current_graph())
     for op in ops:
         results = _batched(op, [values[key_of(tensor)] for tensor in op.inputs], count)
         for output, result in zip(op.outputs, results, strict=True):

@@ -85,6 +85,8 @@ class Directions:
 
         row_bytes = max(program.bytes_per_row(), program.kept_per_row() * anyone_is_recording())
         most = max((max_bytes or DEFAULT_MAX_BYTES) // row_bytes, 1 if max_bytes else _FEWEST)
+        if anyone_is_recording() and any(op.type in graphs.LOOPS for op in program.ops):
+            most = self.count  # The tape would keep each chunk's loops in any case.
         try:
             results = self._in_chunks(vectorized, most)
         except NotVectorizableError as reason:
@@ -99,6 +101,7 @@ class Directions:
             return chunk(0, self.count)
         size, (target,) = math.ceil(self.count / turns), self.linear.targets
 
+        @tf.autograph.experimental.do_not_convert  # `map_fn` would convert it.
         def turn(start: tf.Tensor) -> list[tf.Tensor]:
             graph = graphs.current_graph()
             first, results = graph.num_operations(), chunk(start, size)

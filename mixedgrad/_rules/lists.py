@@ -62,11 +62,11 @@ def blank_like(tensor: tf.Tensor, *, wide: bool = False, rows: Any = None) -> tf
     if dtype is None or op.type not in ("EmptyTensorList", "TensorListReserve", "ZerosLike"):
         return None
     if op.type == "ZerosLike":
-        shape = tf.raw_ops.TensorListElementShape(input_handle=op.inputs[0], shape_type=tf.int32)
-        op_type, length = (
-            "TensorListReserve",
-            tf.raw_ops.TensorListLength(input_handle=op.inputs[0]),
-        )
+        (model,) = op.inputs
+        if (blank := blank_like(model, wide=wide, rows=rows)) is not None:
+            return blank
+        shape = tf.raw_ops.TensorListElementShape(input_handle=model, shape_type=tf.int32)
+        op_type, length = "TensorListReserve", tf.raw_ops.TensorListLength(input_handle=model)
     else:
         op_type, (shape, length) = op.type, op.inputs
     inputs = [shape if rows is None else led_by(rows, shape), length]

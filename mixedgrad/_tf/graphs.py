@@ -112,6 +112,15 @@ def noted_layer(op: tf.Operation) -> Any:
     return getattr(op, "_mixedgrad_layer", lambda: None)()
 
 
+def note_vectorized(graph: tf.Graph) -> None:
+    graph._mixedgrad_vectorized = True
+
+
+def is_vectorized(graph: tf.Graph) -> bool:
+    """Whether batching rules have made some of its ops."""
+    return hasattr(graph, "_mixedgrad_vectorized")
+
+
 def checkpoints(graph: tf.Graph) -> list[range]:
     """The positions of the ops that each `tf.recompute_grad` made, in the order of their ends."""
     graph._mixedgrad_checkpoints = getattr(graph, "_mixedgrad_checkpoints", [])

@@ -150,7 +150,8 @@ def test_a_budget_holds_in_training_too():
 
 @pytest.mark.parametrize("samples", [None, 6])
 def test_chunks_train_under_xla_with_an_unknown_batch(samples):
-    network = mlp(5, 8, 1)
+    gate = keras.layers.Lambda(lambda x: tf.multiply(*tf.split(x, 2, 1)))
+    network = keras.Sequential([mlp(5, 8, 4), gate, keras.layers.Dense(1)])
 
     def gradients(x, max_bytes=None):
         options = {"samples": samples, "seed": 0, "max_bytes": max_bytes}
@@ -161,6 +162,18 @@ def test_chunks_train_under_xla_with_an_unknown_batch(samples):
     whole = tf.function(gradients, jit_compile=True, autograph=False)
     assert "While" in str(step.get_concrete_function().graph.as_graph_def().node)
     assert_close(step(X), whole(X), 1e-4)
+
+
+def test_a_recurrent_networks_laplacian_trains_under_xla():
+    network = keras.Sequential([keras.Input((2, 2)), keras.layers.LSTM(2), keras.layers.Dense(1)])
+    x, spec = normal(3, 2, 2), tf.TensorSpec([None, 2, 2])
+    expected = weight_gradients(network, lambda f: nested_laplacian(f, x), STOCK_TAPE)
+
+    @tf.function(input_signature=[spec], jit_compile=True, autograph=False)
+    def gradients(x):
+        return weight_gradients(network, lambda f: mg.derivatives(f, x, "laplacian", max_bytes=1))
+
+    assert_close(gradients(x), expected, 1e-4)
 
 
 class TestSamples:

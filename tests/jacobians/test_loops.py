@@ -54,7 +54,8 @@ def test_recurrent_layers_in_both_modes(stack, jit_compile, policy):
 @pytest.mark.parametrize("mode", ["reverse", "forward"])
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_the_result_in_chunks_can_be_trained_on(mode, jit_compile):
-    model = keras.Sequential([keras.Input((3, 2)), layers.SimpleRNN(4)])
+    """An LSTM splits its gates, on an axis that XLA must still know in the backward loop."""
+    model = keras.Sequential([keras.Input((3, 2)), layers.LSTM(4)])
 
     def gradients(x, tape, jacobian):
         with tape() as outer:
@@ -64,7 +65,7 @@ def test_the_result_in_chunks_can_be_trained_on(mode, jit_compile):
     ours = lambda f, x: batch_jacobian(
         f, x, mode=mode, parallel_iterations=None if jit_compile else 3
     )
-    found = compiled(lambda x: gradients(x, mg.GradientTape, ours), jit_compile, 2)(X)
+    found = compiled(lambda x: gradients(x, mg.GradientTape, ours), jit_compile)(X)
     assert_close(found, gradients(X, STOCK_TAPE, by_stock), 1e-4)
 
 
