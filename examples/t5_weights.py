@@ -49,14 +49,14 @@ def _tables(backbone: keras.Model) -> dict[str, keras.Variable]:
     return found
 
 
-def load(name: str = "google/flan-t5-small") -> keras.Model:
-    """Under the global dtype policy."""
+def load(name: str = "google/flan-t5-small", blocks: int | None = None) -> keras.Model:
+    """Under the global dtype policy. `blocks` keeps only the first few of each side."""
     config = json.loads(
         pathlib.Path(huggingface_hub.hf_hub_download(name, "config.json")).read_text()
     )
     backbone = keras_hub.models.T5Backbone(
         config["vocab_size"],
-        num_layers=config["num_layers"],
+        num_layers=blocks or config["num_layers"],
         num_heads=config["num_heads"],
         hidden_dim=config["d_model"],
         intermediate_dim=config["d_ff"],

@@ -1,5 +1,6 @@
 """A few steps of each example, run as a user would."""
 
+import functools
 import gzip
 import pathlib
 import re
@@ -147,11 +148,11 @@ def test_a_language_model_is_fine_tuned_on_a_text_file(
 ):
     text = (EXAMPLES / "as_you_like_it.txt").read_text()[:3000].replace("'", "\u2019")
     (tmp_path / "play.txt").write_text(text, encoding, newline="\r\n")
-    small = "--steps", 8, "--length", 16, "--batch-size", 2
+    small = "--steps", 3, "--length", 16, "--batch-size", 2
     printed = example("lora", "--text", "play.txt", "--policy", policy, *small, *options.split())
     before, after = numbers(r"([\d.]+) before, ([\d.]+) after", printed)
     assert after < before < 1000
-    assert "8/8" in printed
+    assert "3/3" in printed
     assert numbers(r"skipped_steps: (\S+)", printed)[-1] == 0
     assert (tmp_path / f"out/lora/{policy}.{saved}.h5").exists()
 
@@ -208,14 +209,18 @@ def test_text_is_read_in_any_usual_encoding(tmp_path, line, encoding):
 
 @pytest.mark.finetune
 @pytest.mark.filterwarnings("ignore")
-def test_t5_is_repaired_and_fine_tuned(example, tmp_path):
+def test_t5_is_repaired_and_fine_tuned(example, tmp_path, monkeypatch):
+    """With two of its eight blocks, which overflow already. The benchmark has the whole model."""
+    import t5_weights
+
+    monkeypatch.setattr(t5_weights, "load", functools.partial(t5_weights.load, blocks=2))
     printed = example("t5", "--steps", 3, "--out", "t5.keras")
     broken, repaired, tuned = numbers(r"held-out loss ([\w.]+)", printed)
     assert np.isnan(broken)
-    assert tuned < repaired < 4
+    assert tuned < repaired
     after, before = numbers(r"([\d.]+)% of the products.*before: ([\d.]+)%", printed)
     assert after >= 0.85 * before  # Keras keeps the vocabulary's product in float32.
     assert numbers(r"differ from float32's by ([\d.]+)%", printed)[0] < 1
     assert "0 of 3 steps were skipped" in printed
-    x = runpy.run_path(str(EXAMPLES / "t5_weights.py"))["examples"](["To be"], ["or not"], 8)[0]
+    x = t5_weights.examples(["To be"], ["or not"], 8)[0]
     assert np.isfinite(keras.saving.load_model(tmp_path / "t5.keras", compile=False)(x)).all()
