@@ -18,7 +18,10 @@ jobs:
         with:
           python-version: "3.11"
       - run: .ci/run
-  cells:
+  slow:
+    strategy:
+      matrix:
+        target: [test-cells, test-finetune]
     runs-on: ubuntu-latest
     timeout-minutes: 40
     steps:
@@ -26,4 +29,4 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make test-cells
+      - run: make ${{ matrix.target }}
