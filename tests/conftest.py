@@ -29,6 +29,12 @@ tf.config.set_logical_device_configuration(
 )
 
 
+@pytest.fixture(scope="session")
+def strategy():
+    """One for the process: a second would reuse this one's collective keys, with other shapes."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _small_heap():
     """TensorFlow keeps much of each trace for good, and scanning it all took half a minute."""

@@ -57,8 +57,8 @@ def test_in_stock_fit_and_under_autograph():
     assert losses[-1] < losses[0]
 
 
-def test_under_a_strategy():
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+def test_under_a_strategy(strategy):
+    with strategy.scope():
         model = mg.attach(compiled(models.pair()[0]))
     mg.stabilize(model, X, Y)
     history = model.fit(X, Y, epochs=3, verbose=0).history

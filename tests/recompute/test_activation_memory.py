@@ -190,9 +190,9 @@ def test_fit_changes_weights_statistics_and_seeds_as_the_plain_step_does(
 
 
 @out_of_reach
-def test_under_a_strategy_with_replicas_that_wait_for_each_other(copies):
+def test_under_a_strategy_with_replicas_that_wait_for_each_other(strategy, copies):
     def change(share):
-        with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        with strategy.scope():
             keras.utils.set_random_seed(0)
             stack = [
                 layers.Dense(16),

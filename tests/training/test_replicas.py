@@ -34,11 +34,6 @@ from tests.training.models import (
 )
 
 
-@pytest.fixture(scope="module")  # A second strategy would reuse the first one's collective keys.
-def strategy():
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-
-
 def exact_penalty(layer):
     return mg.layers.JacobianPenalty(layer, 0.1, projections=None, name="penalty")
 

@@ -212,11 +212,9 @@ def test_swapping_in_the_averages_for_validation_damages_nothing():
 
 
 @pytest.mark.parametrize("kind", ["MirroredStrategy", "CentralStorageStrategy"])
-def test_replicas_stay_identical(kind):
-    strategy = {
-        "MirroredStrategy": tf.distribute.MirroredStrategy,
-        "CentralStorageStrategy": tf.distribute.experimental.CentralStorageStrategy,
-    }[kind](["CPU:0", "CPU:1"])
+def test_replicas_stay_identical(strategy, kind):
+    if kind == "CentralStorageStrategy":
+        strategy = tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"])
     with strategy.scope():
         model = model_with(use_ema=True)
     history = models.fit(model, models.batches(8), epochs=2)
