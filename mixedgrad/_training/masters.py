@@ -1,6 +1,7 @@
 """float32 master copies of half-precision variables, so that small updates aren't rounded away."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -9,6 +10,8 @@ import tensorflow as tf
 from mixedgrad._dtypes import HALF
 from mixedgrad._tf import keras_internals
 from mixedgrad._training.gradients import is_overwritten
+
+Masters = Mapping[Any, keras.Variable]  # By the key that the inner optimizer has for a variable.
 
 
 def needs_master(variable: Any) -> bool:
@@ -33,14 +36,27 @@ def _in_dtype_of(variable: Any, master: keras.Variable) -> tf.Tensor:
     return tf.cast(tf.clip_by_value(master, -largest, largest), dtype)
 
 
-def refresh(pairs: Sequence[tuple[Any, keras.Variable]]) -> None:
-    """Resets masters wherever the variable was changed behind their back, as by `set_weights`."""
+def or_selves(
+    masters: Masters, inner: keras.optimizers.Optimizer, variables: Sequence[Any]
+) -> list[Any]:
+    """What `inner` updates for each variable: its master, or itself."""
+    return [masters.get(keras_internals.variable_key(inner, each), each) for each in variables]
+
+
+@contextlib.contextmanager
+def in_step(
+    masters: Masters, inner: keras.optimizers.Optimizer, variables: Sequence[Any]
+) -> Iterator[list[Any]]:
+    """Yields `or_selves`, and afterwards rounds each master into its variable.
+
+    A master is first reset wherever the variable was changed behind its back, as by `set_weights`.
+    """
+    updated = or_selves(masters, inner, variables)
+    pairs = [pair for pair in zip(variables, updated, strict=True) if pair[0] is not pair[1]]
     for variable, master in pairs:
         current = tf.convert_to_tensor(variable)
         fresh = tf.equal(_in_dtype_of(variable, master), current)
         master.assign(tf.where(fresh, master, tf.cast(current, tf.float32)))
-
-
-def publish(pairs: Sequence[tuple[Any, keras.Variable]]) -> None:
+    yield updated
     for variable, master in pairs:
         variable.assign(_in_dtype_of(variable, master))

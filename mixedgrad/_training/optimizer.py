@@ -25,9 +25,10 @@ from mixedgrad._training import (
     saved_state,
 )
 from mixedgrad._training.forwarding import InnerOption, WithExtras, belongs_to_inner
-from mixedgrad._training.ledger import BAD_LOSS, HEALTHY, code_if
+from mixedgrad._training.ledger import BAD_LOSS, code_if
 from mixedgrad._training.spikes import Spikes
 from mixedgrad._training.tallies import COUNTERS, Tally
+from mixedgrad._training.update import Update
 
 _OPTIONS = (
     *("name", "initial_scale", "dynamic_growth_steps", "dynamic"),
@@ -231,7 +232,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         self._masters = created
         if not inner.built:
             with tf.init_scope(), keras.name_scope(inner.name):
-                inner.build(self._updated(variables))
+                inner.build(masters.or_selves(self._master_of, inner, variables))
             inner.built = True
         keras_internals.set_built_variables(self, variables)
         self.built = True
@@ -253,15 +254,6 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             state = saved_state.State({}, values)
             keras_internals.set_untracked(self, "_unloaded", state)
         self.inner_optimizer = keras_internals.unbuilt_copy(old)
-
-    def _updated(self, variables: Sequence[Any]) -> list[Any]:
-        """What the inner optimizer updates for each variable: its master, or itself."""
-        keys = (keras_internals.variable_key(self.inner_optimizer, v) for v in variables)
-        return [self._master_of.get(key, v) for key, v in zip(keys, variables, strict=True)]
-
-    def _master_pairs(self, variables: Sequence[Any]) -> list[tuple[Any, keras.Variable]]:
-        pairs = zip(variables, self._updated(variables), strict=True)
-        return [(variable, master) for variable, master in pairs if master is not variable]
 
     @unconverted
     def scale_loss(self, loss: Any) -> tf.Tensor:
@@ -342,7 +334,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         apply_inner = self._pending.apply_inner or self.inner_optimizer.apply
         update = functools.partial(
             replicas.update_together,
-            lambda summed, cause: self._update(summed, variables, cause, apply_inner),
+            Update(tally_of(self), variables, self._master_of, apply_inner).run,
             self._true_gradients(grads, variables, step),
             variables,
             [self.dynamic_scale, keras_internals.raw_iterations(self.inner_optimizer)],
@@ -389,40 +381,6 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             for gradient, variable in zip(grads, variables, strict=True)
         ]
 
-    def _update(
-        self,
-        grads: Sequence[Any],
-        variables: list[Any],
-        cause: tf.Tensor,
-        apply_inner: Callable[[Sequence[Any], Sequence[Any]], Any],
-    ) -> guard.Verdict:
-        tally, is_clipped = tally_of(self), gradients.is_clipped_by(self.inner_optimizer)
-        whole = list(grads)
-        if is_clipped or tally.spikes is not None:
-            whole = list(map(gradients.merged, grads, variables))
-        health = gradients.examine(whole, variables, values_are_clipped=bool(self.clipvalue))
-        usable, spike = (cause == HEALTHY) & ~health.unusable, tf.constant(False)
-        if tally.spikes is not None and self.spike_factor is not None:
-            spike = tally.spikes.judge(health.norm(), self.spike_factor, usable)
-        applied, pairs = usable & ~spike, self._master_pairs(variables)
-
-        given = whole if is_clipped else list(grads)
-
-        def on_masters() -> None:
-            masters.refresh(pairs)
-            apply_inner(list(map(widen, given)), self._updated(variables))
-            masters.publish(pairs)
-
-        step: Callable[[], None] = on_masters
-        if not self.master_weights:
-            given = list(map(rounding.compact, given, variables))
-            step = functools.partial(
-                rounding.apply, self.inner_optimizer, apply_inner, given, variables
-            )
-        tf.cond(applied, step, lambda: None)
-        tally.count(applied=applied, skipped=~applied, overflowed=~usable, spiked=spike)
-        return guard.Verdict(cause, health.unusable, health.worst, spike)
-
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         """As on the inner optimizer."""
         self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
@@ -430,8 +388,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Overwrites the variables with their moving averages, if `use_ema` is set."""
         if self.inner_optimizer.built:
+            updated = masters.or_selves(self._master_of, self.inner_optimizer, var_list)
             with masters_in_step(self):
-                self.inner_optimizer.finalize_variable_values(self._updated(var_list))
+                self.inner_optimizer.finalize_variable_values(updated)
 
     def _state(self) -> saved_state.State:
         own = {name: getattr(self, name) for name in ("dynamic_scale", *COUNTERS)}
@@ -501,7 +460,6 @@ def bypass_inner_overrides(optimizer: LossScaleOptimizer) -> None:
 @contextlib.contextmanager
 def masters_in_step(optimizer: LossScaleOptimizer) -> Iterator[None]:
     """For code that changes the inner optimizer's variables, and takes them for the model's."""
-    pairs = optimizer._master_pairs(keras_internals.built_variables(optimizer))
-    masters.refresh(pairs)
-    yield
-    masters.publish(pairs)
+    variables = keras_internals.built_variables(optimizer)
+    with masters.in_step(optimizer._master_of, optimizer.inner_optimizer, variables):
+        yield
