@@ -31,6 +31,11 @@ def _has_accelerator() -> bool:
     return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
 
 
+def resolved_kernels(kernels: str) -> str:
+    """On a machine with an accelerator, "auto" stays, and is decided for each op."""
+    return "float32" if kernels == "auto" and not _has_accelerator() else kernels
+
+
 class GradientCall(NamedTuple):
     """One call of `gradient`, as a training step hears of it."""
 
@@ -113,10 +118,8 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
     ) -> None:
         require_working_tensorflow()
         _tape_options.require_valid({"kernels": kernels, "activation_memory": activation_memory})
-        if kernels == "auto" and not _has_accelerator():
-            kernels = "float32"
         self._persistent, self._watch_accessed = persistent, watch_accessed_variables
-        self._options = Options(rescale=rescale, kernels=kernels)
+        self._options = Options(rescale=rescale, kernels=resolved_kernels(kernels))
         self._check_numerics, self._activation_memory = check_numerics, float(activation_memory)
         self._recording = self._spent = self._entered = False
         self._begin_record()

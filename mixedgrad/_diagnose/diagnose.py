@@ -21,7 +21,7 @@ from mixedgrad._range.passes import floats_in
 from mixedgrad._range.search import Search
 from mixedgrad._range.stabilize import NoCureError, Plan, in_both_modes, planned
 from mixedgrad._sources import Structure
-from mixedgrad._tape import GradientTape, record_of
+from mixedgrad._tape import GradientTape, record_of, resolved_kernels
 from mixedgrad._tf import keras_internals
 from mixedgrad._tf.runtime import StockTape
 
@@ -152,7 +152,8 @@ def diagnose(
     dtype = next(
         (half for half in (tf.float16, tf.bfloat16) if half in halves.values()), tf.float32
     )
-    ours, floor = _ours(batch, kernels), _ours(batch, "float32")
+    floor = _ours(batch, "float32")
+    ours = floor if resolved_kernels(kernels) == "float32" else _ours(batch, kernels)
     stock, scale = _stock_gradients(batch, dtype, is_hopeless=not _are_finite(floor))
     modes = in_both_modes([batch])
     search = Search(modes)
