@@ -12,15 +12,17 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import cast
 from mixedgrad._functional.arguments import require_count, seed_pair
-from mixedgrad._functional.examples import ExampleCall
+from mixedgrad._functional.examples import ExampleCall, could_be_rows
 from mixedgrad._jacobians.directions import Directions
 from mixedgrad._jacobians.jacobian import Request
 from mixedgrad._jacobians.linear import Linearization
+from mixedgrad._notices import warn_once
 from mixedgrad._shapes import as_vector, dims_of
 from mixedgrad._tf.runtime import unconverted
 
 KINDS = ("value", "jacobian", "divergence", "laplacian", "hessian_diagonal", "hessian")
 _INPUT_AXES = {"jacobian": 1, "hessian_diagonal": 1, "hessian": 2}  # Copies in each kind's shape.
+_WRONG_ARGUMENT = (AttributeError, TypeError, ValueError, tf.errors.InvalidArgumentError)
 
 
 def checked_kinds(kind: Any) -> tuple[str, ...]:
@@ -176,6 +178,31 @@ def _diagonal(squares: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(squares * tf.eye(squares.shape[-1], dtype=squares.dtype), -1)
 
 
+def _called(f: Any, x: Any, kinds: Sequence[str], features: list[int] | None) -> ExampleCall:
+    """Released programs may give one batch as a tuple of its rows, which `f` then can't take."""
+
+    def on(given: Any) -> ExampleCall:
+        call = ExampleCall.of(f, given, functools.partial(_positions, features))
+        if kinds != ("value",):
+            call.require_same_batch()
+        return call
+
+    try:
+        return on(x)
+    except _WRONG_ARGUMENT as error:
+        if not could_be_rows(x):
+            raise
+        try:
+            call = on(list(x))
+        except _WRONG_ARGUMENT:
+            raise error from None
+    warn_once(
+        "derivatives took a tuple as the rows of one batch, because its function can't take them "
+        "as several inputs. Give one batch as an array or a list."
+    )
+    return call
+
+
 @unconverted
 def derivatives(
     f: Callable[[Any], tf.Tensor],
@@ -214,10 +241,8 @@ def derivatives(
     kinds, chosen = checked_kinds(kind), checked_features(features)
     require_valid_samples(samples, kinds)
     budget = checked_budget(max_bytes)
-    call = ExampleCall.of(f, x, functools.partial(_positions, chosen))
+    call = _called(f, x, kinds, chosen)
     positions = _positions(chosen, call.x.shape[1:])
-    if kinds != ("value",):
-        call.require_same_batch()
     if "divergence" in kinds and call.y.shape[1:].num_elements() != positions.size:
         raise ValueError(
             "A divergence needs as many outputs as inputs. Received: outputs of shape "

@@ -38,6 +38,13 @@ def _are_several(x: Any) -> bool:
     return isinstance(x, tuple | Mapping) and any(getattr(each, "shape", ()) for each in members)
 
 
+def could_be_rows(x: Any) -> bool:
+    """Whether `x` counts as several inputs, but would also convert to one array."""
+    if not isinstance(x, tuple) or not _are_several(x):
+        return False
+    return len({tuple(getattr(each, "shape", ())) for each in x}) == 1
+
+
 def _joined(x: Any) -> tuple[tf.Tensor, tf.DType, Callable[[tf.Tensor], Any]]:
     """One wide source, the dtype of the derivatives, and the way from that source back to `x`."""
     if not _are_several(x):

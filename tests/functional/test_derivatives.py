@@ -91,6 +91,17 @@ class TestSeveralInputs:
         (found,) = mg.layers.Partials(keras.layers.Multiply(), [(0, 2)])([self.x, self.x])
         assert_close(found, [[1, 0]] * 4)
 
+    @pytest.mark.filterwarnings("ignore:The structure of `inputs`")
+    def test_a_tuple_of_rows_is_still_one_batch_where_f_takes_no_other(self):
+        rows, network = tuple(np.float32(X)), mlp(5, 8, 1)
+        with pytest.warns(UserWarning, match="tuple as the rows of one batch"):
+            found = [
+                mg.derivatives(f, rows, "laplacian") for f in (network, tf.sin, lambda x: x**3)
+            ]
+        assert_close(found, [nested_laplacian(network, X), -np.sin(X), 6 * X], 1e-4)
+        with pytest.raises(AttributeError, match="'tuple' object has no attribute 'typo'"):
+            mg.derivatives(lambda p: p.typo, rows)
+
 
 def weight_gradients(network, residual, tape=mg.GradientTape):
     with tape() as recording:
