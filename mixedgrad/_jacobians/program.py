@@ -54,15 +54,8 @@ class Program:
     def require_vectorizable(self) -> None:
         """Refuses what would convert without complaint, and then fail or mislead when it runs."""
         for op in self.ops:
-            nested = (
-                [
-                    node.op
-                    for node in graphs.nested_nodes(list(graphs.called_functions(op.node_def)))
-                ]
-                if op.type in graphs.CONTAINERS
-                else []
-            )
-            for op_type in (op.type, *nested):
+            nested = graphs.nodes_within(op) if op.type in graphs.CONTAINERS else ()
+            for op_type in (op.type, *(node.op for node in nested)):
                 if has_effects(op_type):
                     raise NotVectorizableError(f"{op_type} has side effects")
 

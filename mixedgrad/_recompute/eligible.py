@@ -52,7 +52,7 @@ class Eligible:
 def _types_within(op: tf.Operation) -> Iterable[str]:
     if op.type not in graphs.CONTAINERS:
         return [op.type]
-    return (node.op for node in graphs.nested_nodes(list(graphs.called_functions(op.node_def))))
+    return (node.op for node in graphs.nodes_within(op))
 
 
 def _writes(op: tf.Operation) -> bool:

@@ -174,12 +174,9 @@ def result_dims(op: tf.Operation, sizes: tf.Tensor) -> list[Any]:
 
 def call(op: tf.Operation, values: Sequence[Value], batch: Batch) -> list[Value] | None:
     """Runs a called function's ops by their own rules, and keeps it compiled if it was."""
-    if op.type != "PartitionedCall":
+    if op.type != "PartitionedCall" or graphs.holds_overridden_gradient(op):
         return None
-    name = op.get_attr("f").name
-    if any(map(graphs.overrides_gradient, graphs.nested_nodes([name]))):
-        return None  # A copy of such an op would keep a rule that reads the original's tensors.
-    graph = graphs.function_graph(name, [x.shape for x in op.inputs])
+    graph = graphs.function_graph(op.get_attr("f").name, [x.shape for x in op.inputs])
     if graphs.under_xla() or not graphs.must_compile(op):
         return batch.through(graph, values)
     varies: list[bool] = []

@@ -34,11 +34,10 @@ def forward(op: Op, _: None, *tangents: tf.Tensor | None) -> list[tf.Tensor | No
 
 def batched(op: tf.Operation, values: Sequence[Value], batch: Batch) -> list[Value] | None:
     """For one that all rows take alike."""
-    inside = graphs.nested_nodes(list(graphs.called_functions(op.node_def)))
     if (
         isinstance(values[0], Rows)
-        or any(map(graphs.overrides_gradient, inside))  # As for a call.
-        or any(each.dtype == tf.variant for each in (*op.inputs, *op.outputs))
+        or graphs.holds_overridden_gradient(op)
+        or any(each.dtype == tf.variant for each in op.inputs)
         or any(each.dtype not in DIFFERENTIABLE for each in op.outputs)
     ):
         return None

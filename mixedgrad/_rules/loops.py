@@ -87,10 +87,9 @@ def batched(op: tf.Operation, values: Sequence[Value], batch: Batch) -> list[Val
     seeded = (index for index, value in enumerate(values) if isinstance(value, Rows))
     varying = reruns.fed_by(seeded, reruns.reads(body, _passes_rows))
     changing = _changing(body)
-    inside = graphs.nested_nodes(list(graphs.called_functions(op.node_def)))
     if (
         varying & reruns.reads(condition, _passes_rows)[0]
-        or any(map(graphs.overrides_gradient, inside))  # As for a call.
+        or graphs.holds_overridden_gradient(op)
         or any(_is_optional(body.inputs[index]) for index in varying)
     ):
         return None

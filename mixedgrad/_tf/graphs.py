@@ -201,6 +201,14 @@ def overrides_gradient(node: Any) -> bool:
     return "_gradient_op_type" in node.attr
 
 
+def holds_overridden_gradient(op: tf.Operation) -> bool:
+    """Whether a call, a loop or a branch has such an op inside.
+
+    A copy of that op would keep a rule that reads the original's tensors.
+    """
+    return any(map(overrides_gradient, nodes_within(op)))
+
+
 def function_definition(name: str) -> Any:
     return _context.context().get_function_def(name)
 
@@ -245,6 +253,11 @@ def nested_nodes(names: Sequence[str]) -> Iterator[Any]:
             new = set(called_functions(node)) - seen
             seen |= new
             pending.extend(new)
+
+
+def nodes_within(op: tf.Operation) -> Iterator[Any]:
+    """The same for the functions of a call, a loop or a branch."""
+    return nested_nodes(list(called_functions(op.node_def)))
 
 
 def _twin(owner: Any, key: object, *caches: str) -> Any:
