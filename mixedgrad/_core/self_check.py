@@ -32,7 +32,9 @@ def _slope(x: tf.Variable) -> tf.Tensor:
 
 def _check_keras() -> None:
     """A mixed-precision layer's ops know their layer, and lead to the variable that it holds."""
-    layer = keras.layers.Dense(1, None, False, "ones", dtype="mixed_bfloat16", name="self_check")
+    layer = keras.layers.Dense(
+        1, use_bias=False, kernel_initializer="ones", dtype="mixed_bfloat16", name="self_check"
+    )
     layer.build((1, 1))
     handle = keras_internals.stored_value(layer.kernel).handle
     walk = Walk()

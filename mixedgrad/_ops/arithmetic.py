@@ -201,7 +201,7 @@ def _sign(op: Op, x: tf.Tensor) -> tf.Tensor:
     """Of a complex number it is the direction, which does change."""
     if x.dtype.is_complex:
         return tf.math.divide_no_nan(x, tf.cast(tf.abs(x), x.dtype))
-    return tf.where(False, x, tf.zeros([], x.dtype))
+    return tf.where(False, x, tf.zeros([], x.dtype))  # Zeros that still depend on `x`.
 
 
 register(

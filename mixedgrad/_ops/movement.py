@@ -8,11 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE, cast, wide_dtype
-from mixedgrad._rules import (
-    batching,
-    carrying,
-    example_axis,
-)
+from mixedgrad._rules import batching, carrying, example_axis
 from mixedgrad._rules.broadcasting import unbroadcast
 from mixedgrad._rules.declared import declared
 from mixedgrad._rules.elementwise import CurvePart, where

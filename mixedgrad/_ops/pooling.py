@@ -65,7 +65,9 @@ def _at_maxima(op: Op, x: tf.Tensor, vector: tf.Tensor) -> tf.Tensor:
         taps = tf.range(count)[:, None] * stride + tf.range(size) - before
         taps = tf.clip_by_value(taps, 0, length - 1)
         windows = tf.gather(x, taps, axis=axis)
-        first = tf.one_hot(tf.argmax(windows, axis + 1), size, True, False, axis + 1)
+        first = tf.one_hot(
+            tf.argmax(windows, axis + 1), size, on_value=True, off_value=False, axis=axis + 1
+        )
         vector = tf.reduce_sum(where(first)(tf.gather(vector, taps, axis=axis)), axis + 1)
         x = tf.reduce_max(windows, axis + 1)
     return vector

@@ -106,7 +106,9 @@ def _weighted_count(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
 
 @rule("OneHot", saves=Saves.SHAPES, forward=linear, indices=0)
 def _one_hot(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
-    on = tf.one_hot(op.inputs[0], op.inputs[1], True, False, op.get_attr("axis"))
+    on = tf.one_hot(
+        op.inputs[0], op.inputs[1], on_value=True, off_value=False, axis=op.get_attr("axis")
+    )
     return [None, None, *(tf.reduce_sum(mask(on)(cotangent)) for mask in (where, unless))]
 
 

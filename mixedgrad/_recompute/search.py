@@ -64,6 +64,7 @@ class Search:
                 best = mixed, tried
             return tried.peak <= budget
 
+        # The bisection only steers the tries. `fits` keeps the best of them.
         bisect.bisect_left(differing[:: len(differing) // _PLACES + 1].tolist(), True, key=fits)
         return best
 

@@ -140,10 +140,10 @@ def softmax(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
         return None
     if xla.is_available() or shares.dtype != values.dtype:
         wide = widen(values)
-        mean = tf.reduce_sum(widen(shares) * wide, -1, True)
+        mean = tf.reduce_sum(widen(shares) * wide, -1, keepdims=True)
         if shares.dtype in HALF:  # Their total is off by a rounding.
             shares = widen(shares)
-            mean /= tf.reduce_sum(shares, -1, True)
+            mean /= tf.reduce_sum(shares, -1, keepdims=True)
         return _each(cotangent, tf.cast(shares * (wide - mean), values.dtype))
     # The second turn removes what the first left: the mean's rounding, and that of the shares'
     # total. Where one share is nearly 1, that is most of its adjoint.

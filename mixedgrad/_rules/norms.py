@@ -80,7 +80,9 @@ def pull_back_scaled(op: Op, cotangent: Scaled) -> list[Adjoint]:
         level, tilt, bounds = _sums_and_bounds(op, terms, gain)
     else:
         inner, bounds = times(first.given(rectified=norm.rectified), weight), None
-        level, tilt = (tf.reduce_sum(t, norm.axes, True) for t in (inner, inner * first.normed()))
+        level, tilt = (
+            tf.reduce_sum(t, norm.axes, keepdims=True) for t in (inner, inner * first.normed())
+        )
     by_x = times(second.given(rectified=norm.rectified), weight) - second.normed() * (tilt / count)
     by_x = gain * (by_x if norm.mean is None else by_x - level / count)
 
@@ -111,7 +113,7 @@ def _sums_and_bounds(op: Op, terms: _Terms, gain: tf.Tensor) -> tuple[Any, Any, 
 
     def sums(left: tf.Tensor, right: tf.Tensor) -> Sequence[tf.Tensor]:
         return tf.unstack(
-            tf.reduce_sum(tf.where([True, False], left, right), norm.axes, True), 2, -1
+            tf.reduce_sum(tf.where([True, False], left, right), norm.axes, keepdims=True), 2, -1
         )
 
     level, tilt = sums(given, given * paired.normed())
