@@ -33,7 +33,7 @@ class Program:
     def trace(
         cls, function: Callable[..., Sequence[Any]], specs: Sequence[tf.TensorSpec]
     ) -> "Program":
-        graph = graphs.FuncGraph(graphs.ROW_GRAPH)
+        graph = graphs.RowGraph()
         with graph.as_default():
             inputs = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
             outputs = [

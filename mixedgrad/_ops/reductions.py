@@ -8,10 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad._ops.arithmetic import ROOT
-from mixedgrad._rules import (
-    example_axis,
-    steepness,
-)
+from mixedgrad._rules import batching, example_axis, steepness
 from mixedgrad._rules.elementwise import where
 from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.linear import linear
@@ -57,6 +54,7 @@ def _spread(op: Op, reduced: tf.Tensor) -> tf.Tensor:
     "Mean",
     saves=Saves.SHAPES,
     forward=linear,
+    batching=batching.reduction,
     axis=example_axis.reduction,
     rerun=Rerun.FUSED,
 )

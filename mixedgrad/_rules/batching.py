@@ -122,6 +122,18 @@ def reshape(op: tf.Operation, values: Sequence[Value], batch: Batch) -> Rows | N
     return rows._replace(tensor=tf.reshape(rows.tensor, shape))
 
 
+def reduction(op: tf.Operation, values: Sequence[Value], batch: Batch) -> Rows | None:
+    (rows, axes), rank = values, op.inputs[0].shape.rank
+    known = None if isinstance(axes, Rows) else tf.get_static_value(axes)
+    if not (isinstance(rows, Rows) and rows.axis and rank) or known is None:
+        return None
+    shifted = [int(axis) % rank + 1 for axis in known.flat]
+    if 1 in shifted:  # That is the axis of examples.
+        return None
+    inputs = [rows.tensor, tf.constant(shifted, op.inputs[1].dtype)]
+    return rows._replace(tensor=graphs.copy_op(op, inputs)[0])
+
+
 def bias(op: tf.Operation, values: Sequence[Value], batch: Batch) -> Rows | None:
     """TensorFlow's rules take channels that come first for the third axis from the end."""
     rank = op.inputs[0].shape.rank

@@ -5,12 +5,15 @@ Each returns where the examples lie afterwards, or `None` if they may interact.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from mixedgrad._rules.node import Node
+from mixedgrad._tf import op_defs
 from mixedgrad._tf.runtime import static_dims
+
+_ON_AXES = frozenset({"AddV2", "Cast", "ConcatV2", "GreaterEqual", "Less", "SelectV2", "Sub"})
 
 
 class Place(NamedTuple):
@@ -25,9 +28,21 @@ def _rank(value: object) -> int:
     return len(static_dims(value) or ())
 
 
+def _folded(tensor: tf.Tensor) -> Any:
+    """TensorFlow's batching rules compute their axes, by ops that `get_static_value` won't run."""
+    known = tf.get_static_value(tensor)
+    if known is not None or not tf.is_symbolic_tensor(tensor) or tensor.op.type not in _ON_AXES:
+        return known
+    operands = list(map(_folded, tensor.op.inputs))
+    if any(each is None for each in operands):
+        return None
+    with tf.init_scope():
+        return op_defs.run(tensor.op.type, operands, tensor.op.get_attr)[0].numpy()
+
+
 def _constant(node: Node, index: int) -> list[int] | None:
     value = node.inputs[index]
-    known = tf.get_static_value(value) if isinstance(value, tf.Tensor) else None
+    known = _folded(value) if isinstance(value, tf.Tensor) else None
     return None if known is None else [int(each) for each in known.flat]
 
 

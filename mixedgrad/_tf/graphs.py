@@ -60,7 +60,21 @@ LOOPS = frozenset({"While", "StatelessWhile"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 CONTAINERS = LOOPS | BRANCHES | CALLS
-ROW_GRAPH = "mixedgrad_row"
+
+
+class RowGraph(FuncGraph):  # type: ignore[misc, valid-type]
+    """The graph of one row's computation, which will be run on many rows at once."""
+
+    def __init__(self) -> None:
+        super().__init__("mixedgrad_row")
+
+    def capture(self, tensor: Any, *args: Any, **kwargs: Any) -> tf.Tensor:
+        """A constant integer stays one: a list's ops refuse an element shape of -1 otherwise."""
+        is_outside = tf.is_symbolic_tensor(tensor) and tensor.graph is not self
+        if is_outside and (tensor.op.type, tensor.dtype, tensor.shape) == ("Const", tf.int32, ()):
+            with self.as_default():
+                return tf.constant(tf.get_static_value(tensor))
+        return super().capture(tensor, *args, **kwargs)
 
 
 def current_graph() -> tf.Graph:
@@ -74,7 +88,7 @@ def under_xla() -> bool:
 def will_be_vectorized() -> bool:
     """Whether `tf.vectorized_map`, or a Jacobian of ours, is tracing a body to batch."""
     return not tf.executing_eagerly() and any(
-        getattr(graph, "name", None) == ROW_GRAPH or "loop_body" in graph.get_name_scope()
+        isinstance(graph, RowGraph) or "loop_body" in graph.get_name_scope()
         for graph in enclosing_graphs(current_graph())
     )
 

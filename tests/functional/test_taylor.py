@@ -134,6 +134,23 @@ def test_a_recurrent_layer_is_nested_by_itself(jit_compile):
     assert check(f, tf.reshape(X, [3, 2, 2]), [(0, 3)], compiled, 1e-6) == ["While"]
 
 
+def test_a_scan_whose_lists_have_no_declared_shape():
+    f = scalar(lambda x: tf.transpose(tf.scan(lambda a, b: tf.sin(a + a * b), tf.transpose(x))))
+    found = tf.function(lambda x: mg.derivatives(f, x, "laplacian"), autograph=False)(X)
+    assert_close(found, nested_laplacian(f, X), 1e-9)
+
+
+def test_a_laplacian_of_a_laplacian():
+    def f(x):
+        y = tf.concat([tf.sin(x), x[:, :1] * x[:, 1:]], 1)
+        return tf.reduce_max(y, 1) * tf.exp(tf.reduce_mean(y, 1))
+
+    laplacian = lambda f: lambda x: mg.derivatives(f, x, "laplacian")
+    found = tf.function(laplacian(laplacian(f)), [tf.TensorSpec([None, 2], "float64")])(X[:, :2])
+    xxxx, xxyy, yyyy = (nested(f, X[:, :2], each) for each in ((0,) * 4, (0, 0, 1, 1), (1,) * 4))
+    assert_close(found, xxxx + 2 * xxyy + yyyy, 1e-9)
+
+
 def test_a_branch(run):
     f = lambda x: tf.cond(tf.reduce_max(x) < 99, lambda: inner(x) ** 2, lambda: x)
     check(scalar(lambda x: tf.exp(f(x))), indices=[(0, 1, 1)], run=run)
