@@ -11,17 +11,22 @@ os.environ.setdefault(
 )
 
 import dataclasses
+import functools
 import gc
 
 import keras
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework import ops
 
 from mixedgrad import _notices, _tape, _tape_options
 
 # Tracing makes millions of objects, and by default Python spends much of its time scanning them.
 gc.freeze()
 gc.set_threshold(200_000, 20, 20)
+
+# TensorFlow copies Python's stack into each op, only for its error messages, and pytest's is deep.
+ops._create_c_op = functools.partial(ops._create_c_op, extract_traceback=False)
 
 # Two logical devices, for MirroredStrategy.
 tf.config.set_logical_device_configuration(
