@@ -8,7 +8,7 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 # Without cached bytecode, each process that a test starts takes three times as long to import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test lint bench bench-pretrained docs test-cells test-oldest test-finetune test-packages
+.PHONY: help demo test lint bench bench-pretrained docs test-slow test-cells test-oldest test-finetune test-packages
 
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*##' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -16,7 +16,7 @@ help: ## List these targets
 demo: $(VENV)/has-examples ## Train a mixed_float16 classifier with a Jacobian penalty
 	$(BIN)/python examples/digits.py
 
-test: $(VENV)/has-test ## Run the tests
+test: $(VENV)/has-test ## Run the tests, but for those of the targets below
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/has-lint ## Run ruff on all code; check the source's types and import order
@@ -33,6 +33,9 @@ bench-pretrained: ## Measure error, spikes, memory and repairs on pretrained mod
 
 docs: $(VENV)/has-docs ## Build the site in site/
 	$(BIN)/mkdocs build --strict
+
+test-slow: ## Run the examples, the docs' code, the soaks, and what test-packages runs
+	$(MAKE) test ARGS="-m '(slow or packaging) and not (cells or finetune)'"
 
 test-cells: $(VENV)/has-ecosystem ## Run the tables of ops, layers and programs in every dtype
 	$(MAKE) test ARGS="-m cells"

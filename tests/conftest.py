@@ -101,7 +101,12 @@ CORE = (
     *("test_attach.py::test_float32_fit", "test_attach.py::test_install", "test_two_optimizers"),
     *("TestSwitch", "TestAroundIt", "test_jit_compile_compiles_each", "test_a_skip_on_a_tpu"),
     *("test_fit_gives_up", "test_closed_forms", "test_files_from_the_first_release"),
-    *("test_files_with_spike_state", "traced_before", "test_train_on_batch", "an_epoch_of_skips"),
+    *(
+        "test_files_with_spike_state",
+        "traced_before_writes",
+        "test_train_on_batch",
+        "an_epoch_of_skips",
+    ),
     *("test_aliases.py::test_install", "a_step_writes[Twice", "test_swapping_in_the_averages"),
     *("test_slow_averages_decay", "test_a_skip_leaves_no_trace_and_a_resumed"),
     *("test_only_the_large_branch", "test_through_a_keras_file_uncompiled"),

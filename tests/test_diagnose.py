@@ -31,6 +31,7 @@ def test_the_errors_match_an_independent_measurement():
     assert rows[-1].stock_error > 10 * rows[-1].error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize(
     "build",

@@ -22,6 +22,7 @@ PAGES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:A training step was skipped")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_code_runs_and_prints_what_it_says(page, tmp_path, monkeypatch, capsys):

@@ -226,6 +226,7 @@ class TestLongSums:
         cotangent[0] = 1e-3
         assert weight_gradient_error(run, tf.matmul, x, tf.ones([4, 2]), cotangent, scale) < 3e-4
 
+    @pytest.mark.slow
     def test_a_segmentation_head_with_a_rare_class(self, run, scale):
         random, pixels = np.random.default_rng(0), (16, 512, 512)
         x = random.uniform(0, 4, (*pixels, 2))
@@ -358,6 +359,7 @@ class TestAroundIt:
 
         self.check(program)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(
         ("outer", "size"), [(EMULATED, 1e-12), (STOCK_TAPE, 1.0)], ids=["ours", "stock"]
     )

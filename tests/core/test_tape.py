@@ -207,6 +207,7 @@ def test_overlapping_threads_keep_their_own_tapes():
     assert_close(results, {"first": tf.constant([2, 2]), "second": tf.constant([2, 4])})
 
 
+@pytest.mark.slow
 def test_a_chain_of_20000_ops(run_without_xla):
     def chain(x):
         for _ in range(20_000):

@@ -175,6 +175,7 @@ def test_chunks_train_under_xla_with_an_unknown_batch(samples):
     assert_close(step(X), whole(X), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_recurrent_networks_laplacian_trains_under_xla():
     network = keras.Sequential([keras.Input((2, 2)), keras.layers.LSTM(2), keras.layers.Dense(1)])
     x, spec = normal(3, 2, 2), tf.TensorSpec([None, 2, 2])

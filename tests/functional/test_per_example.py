@@ -32,6 +32,7 @@ def by_a_loop(loss, weights, x):
     return [tf.stack(each) for each in zip(*rows, strict=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_bytes", [None, 10_000, 1])
 def test_each_example_gets_the_masks_that_a_loop_gives_it(run, max_bytes):
     x, (model, loss), (twin, twins_loss) = normal(7, 4), noisy(), noisy()

@@ -205,7 +205,9 @@ def random_program(seed):
     return function, {"jacobian": kind != 2, "batch_jacobian": kind == 0}
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(each, marks=pytest.mark.slow) for each in range(6, 18))]
+)
 @both_methods
 def test_modes_and_chunks_agree_on_random_programs(run_without_xla, method, seed):
     (function, forward_is_valid), x = random_program(seed), normal(3, 4, seed=seed)

@@ -51,6 +51,7 @@ def test_recurrent_layers_in_both_modes(stack, jit_compile, policy):
         assert relative_error(found, by_stock(exact, X)) < (1e-5 if policy == "float32" else 0.005)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["reverse", "forward"])
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_the_result_in_chunks_can_be_trained_on(mode, jit_compile):

@@ -137,6 +137,7 @@ def test_norms_have_a_finite_gradient_at_zero(run, penalty):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize(
     ("penalty", "options"), [(JacobianPenalty, {"projections": None}), (GradientPenalty, {})]
@@ -190,6 +191,7 @@ def in_model(kind, layer):
     )
 
 
+@pytest.mark.slow
 @every_penalty
 @pytest.mark.parametrize(
     ("kind", "jit"), [("sequential", False), ("functional", True), ("subclassed", False)]
@@ -263,6 +265,7 @@ def test_several_inputs_and_outputs_with_integers_left_out(options, expected):
     assert_close(added_loss(layer, {"a": same, "b": same, "n": tf.ones([2, 1], "int32")}), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Layer .* does not support masking")
 @pytest.mark.filterwarnings("ignore:mixedgrad can't vectorize", "ignore:Under XLA, a penalty")
 @pytest.mark.parametrize("jit", [False, True])

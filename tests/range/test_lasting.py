@@ -29,6 +29,7 @@ def steps(model):
     return [array(each) for each in model.optimizer.inner_optimizer.momentums]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_in_steps_that_were_traced_before_it(jit_compile):
     model, exact = models.pair()
@@ -95,6 +96,7 @@ def test_through_a_keras_file_uncompiled(tmp_path):
     assert_same([loaded(X)], [model(X)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", models.KINDS)
 def test_through_a_keras_file_with_the_optimizer(tmp_path, kind):
     model = mg.attach(compiled(repaired(kind)[0], mg.LossScaleOptimizer(keras.optimizers.Adam())))

@@ -255,6 +255,7 @@ def plain_run(jit_compile):
     return trained(contextlib.nullcontext(), lambda model: model, jit_compile=jit_compile)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "options"),
     [

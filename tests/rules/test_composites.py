@@ -185,6 +185,7 @@ def test_keras_layers_match_the_stock_tape(run, name):
     assert_close(ours, weight_gradients(model, x, STOCK_TAPE), rtol=2e-3, atol=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_keras_layers_match_the_stock_tape_at_second_order(run, name):
     model, x = MODELS[name]()

@@ -130,6 +130,7 @@ def test_a_decorated_step_can_be_traced_again_and_leaves_the_stock_tape_behind(m
     assert model.optimizer.iterations.numpy() == before + 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", [keras.optimizers.LossScaleOptimizer, mg.LossScaleOptimizer])
 def test_a_gan_with_wrapped_optimizers_skips_whole_and_keeps_its_scales(wrapper):
     make = lambda: built(steps.GAN, "mixed_float16", lambda: wrapper(steps.sgd()))
@@ -137,6 +138,7 @@ def test_a_gan_with_wrapped_optimizers_skips_whole_and_keeps_its_scales(wrapper)
     assert history["loss_scale"] == [2**15]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", [steps.GAN, steps.Accumulation])
 @pytest.mark.parametrize("wrapper", [keras.optimizers.LossScaleOptimizer, mg.LossScaleOptimizer])
 def test_a_scale_that_is_too_high_falls_until_the_step_trains(cls, wrapper):

@@ -126,6 +126,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_built_in_optimizer_is_unchanged_by_wrapping(name, options):

@@ -38,6 +38,7 @@ def exact_penalty(layer):
     return mg.layers.JacobianPenalty(layer, 0.1, projections=None, name="penalty")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -94,6 +95,7 @@ def test_one_replicas_inf_makes_both_skip_and_halves_the_scale_once(strategy, ru
     assert values(optimizer.dynamic_scale.value.values) == [2**14] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["mixed_float16", "bfloat16"])
 def test_a_mirrored_skip_leaves_no_trace(strategy, policy):
     def train(pairs):
@@ -112,6 +114,7 @@ def keras_wrapper():
     return keras.optimizers.LossScaleOptimizer(steps.gentle_sgd(), dynamic_growth_steps=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cls", "optimizer", "eager"),
     [
@@ -156,6 +159,7 @@ def test_replicas_agree_on_a_spike_that_one_of_them_saw(strategy):
     assert_same(ours, train(clean))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
 def test_jit_compile_compiles_each_replicas_passes(strategy, policy):
     def train(pairs, jit_compile):

@@ -90,6 +90,7 @@ def test_stock_keras_loads_an_attached_float32_model(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16"], ids=["Adam", "Keras's wrapper"])
 @pytest.mark.parametrize("built", [True, False])
 def test_weights_from_a_stock_run_restore_the_optimizer(tmp_path, policy, built):
@@ -189,6 +190,7 @@ def test_files_with_spike_state_open_whole(file):
     assert (model.optimizer.spike_factor, model.optimizer.spike_pressure.numpy()) == (10, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("saved", "factor"), [("format1", 10), ("format2", None)])
 def test_spike_factor_can_be_turned_on_or_off_when_resuming(saved, factor):
     model, twin = opened(f"{saved}.weights.h5", spike_factor=factor), opened(f"{saved}.keras")

@@ -198,6 +198,7 @@ def test_state_moves_between_the_two_kinds(tmp_path, saved_with_masters):
     models.assert_same(values(loaded.weights), values(saved.weights))
 
 
+@pytest.mark.slow
 def test_swapping_in_the_averages_for_validation_damages_nothing():
     def weights(callbacks):
         model, seen = model_with(use_ema=True), []

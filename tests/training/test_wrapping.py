@@ -125,6 +125,7 @@ def test_attaching_after_a_stock_fit_that_raised_while_it_built_the_optimizer():
     assert_close([model.optimizer.iterations, model.optimizer.learning_rate], [4, 0.25])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "float16"])
 def test_adafactor_is_built_outside_the_trace(policy):
     history = fit(attached(policy, optimizers.Adafactor(0.1)), CLEAN, epochs=2)
