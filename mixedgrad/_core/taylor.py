@@ -10,10 +10,12 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._core import bodies, forward, graph_nodes
+from mixedgrad._core.chains import Chains
 from mixedgrad._core.pruning import carries_adjoint, prune
 from mixedgrad._rules import lists, reruns, taylor
 from mixedgrad._rules.node import Dropped, Step
 from mixedgrad._rules.op import Op
+from mixedgrad._rules.products import guarded_both_ways
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._rules.series import Basis, Series, Term, constant, times, total
 from mixedgrad._rules.walker import NoForwardModeError, Walker
@@ -39,21 +41,27 @@ def expand(
         LookupError: An op has no derivative of some order.
     """
     known = dict(seeds)
+    chains = Chains(basis, known)
     for step in steps:
+        through = functools.partial(_through, walker, step=step, lazily=lazily)
+        if not walker.options.past_steep_op and forward.is_steep(step):
+            walker = walker.with_options(past_steep_op=True)
+        multiply = guarded_both_ways if walker.options.past_steep_op else tf.multiply
+        if (shortcut := chains.shortcut(step, through, multiply)) is not None:
+            known[step.node.output_keys[0]] = _by_output(step, shortcut)[0]
+            continue
         pairs = zip(step.node.input_keys, step.needs, strict=True)
         inputs = [known.get(key, constant) if needed else constant for key, needed in pairs]
-        outputs = _through(walker, basis, step, inputs, lazily=lazily)
+        outputs = through(basis, inputs)
         known.update(zip(step.node.output_keys, outputs, strict=False))
         for term in () if lazily else basis.splits:
             for series in outputs:
                 series(term)
-        if not walker.options.past_steep_op and forward.is_steep(step):
-            walker = walker.with_options(past_steep_op=True)
     return [known.get(key, constant) for key in targets]
 
 
 def _through(
-    walker: Walker, basis: Basis, step: Step, inputs: Sequence[Series], *, lazily: bool
+    walker: Walker, basis: Basis, inputs: Sequence[Series], *, step: Step, lazily: bool
 ) -> list[Series]:
     node, entry = step.node, entry_for(step.node.type)
     runs_again = entry.body is not None or node.type in graphs.CONTAINERS

@@ -11,6 +11,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from mixedgrad._tf import xla
+
 Coefficients = Iterator[Any]
 
 
@@ -21,6 +23,7 @@ def periodic(*derivatives: Any) -> Coefficients:
 
 
 def wave(value: tf.Tensor, slope: tf.Tensor) -> Coefficients:
+    value, slope = xla.computed_once(value), xla.computed_once(slope)
     return periodic(slope, -value, -slope, value)
 
 

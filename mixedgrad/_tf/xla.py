@@ -43,6 +43,17 @@ def tied(tensors: Sequence[tf.Tensor], after: Sequence[tf.Tensor]) -> list[tf.Te
     return [x | never if x.dtype == tf.bool else x - tf.cast(never, x.dtype) for x in tensors]
 
 
+def computed_once(tensor: tf.Tensor) -> tf.Tensor:
+    """The same values, by way of a division by 1, with every derivative.
+
+    XLA repeats what it takes for cheap, even a sine, for each element that it is broadcast to. A
+    quotient it stores.
+    """
+    if not graphs.under_xla():
+        return tensor
+    return tensor / (1 + tf.cast((tensor < 0) & (tensor > 0), tensor.dtype))
+
+
 def held_back(
     tensors: Sequence[tf.Tensor], after: Sequence[tf.Tensor], *, on_cpu: bool
 ) -> list[tf.Tensor]:

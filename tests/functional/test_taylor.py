@@ -1,7 +1,9 @@
 """Taylor mode's rules, through `partials` and `derivatives`. Nested tapes would warn, and fail."""
 
 import contextlib
+import functools
 import math
+import re
 
 import keras
 import numpy as np
@@ -11,7 +13,7 @@ from keras import layers, ops
 
 import mixedgrad as mg
 from tests.functional.references import nested, nested_laplacian, noting_fallbacks, scalar
-from tests.support import array, assert_close, normal, relative_error
+from tests.support import array, assert_close, mlp, normal, relative_error
 
 X = normal(3, 4, dtype=tf.float64) / 2
 MIXER = normal(4, 4, dtype=tf.float64, seed=1) / 2
@@ -190,6 +192,39 @@ def test_the_ops_grow_as_a_polynomial_of_the_order():
         return len(traced.get_concrete_function(X).graph.get_operations())
 
     assert count(12) < 2**3 * count(6)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "mish", lambda x: x + tf.sin(3 * x) ** 2])
+def test_an_activation_of_several_ops_costs_each_direction_what_tanh_does(activation):
+    def ops_on_every_direction(activation):
+        network = mlp(7, 5, 5, 1, activation=activation)
+        traced = tf.function(lambda x: mg.derivatives(network, x, "laplacian"), autograph=False)
+        graph = traced.get_concrete_function(normal(3, 7)).graph
+        return sum(y.shape == (3, 7, 5) for op in graph.get_operations() for y in op.outputs)
+
+    assert 0 < ops_on_every_direction(activation) <= ops_on_every_direction("tanh")
+
+
+def test_xla_takes_a_cosine_once_and_not_for_each_direction():
+    network = mlp(7, 5, 5, 1, activation=tf.sin)
+    traced = tf.function(lambda x: mg.derivatives(network, x, "laplacian"), jit_compile=True)
+    kernels = traced.experimental_get_compiler_ir(normal(3, 7))(stage="optimized_hlo").split("\n}")
+    with_cosine = [each for each in kernels if " cosine(" in each]
+    assert with_cosine
+    assert not any(re.search(r"-> f32\[(3,7|21),5\]", each) for each in with_cosine)
+
+
+def test_a_chain_too_long_for_one_shortcut():
+    f = lambda x: functools.reduce(lambda y, _: 1.001 * y, range(300), tf.sin(x))
+    assert_close(mg.partials(f, X[:, :1], [(0, 0)])[0], -(1.001**300) * np.sin(X[:, :1]), 1e-9)
+
+
+def test_a_chain_drops_an_infinite_term_on_the_side_that_it_does_not_take(run):
+    def f(x):
+        root = tf.reduce_sum(tf.sqrt(x), 1)
+        return tf.where(root > 2, tf.sin(2 * root), tf.zeros_like(root))
+
+    assert_close(run(lambda x: mg.derivatives(f, x, "laplacian"), tf.constant([[0.0, 1]])), [0])
 
 
 def test_whole_powers_and_dead_branches_at_zero(run):
