@@ -20,11 +20,25 @@ from benchmarks.peers import Calls, forward, jitted
 from benchmarks.timing import peak_bytes, print_table, race
 
 SHAPES = ((2, 64, 4096), (10, 128, 512), (50, 128, 256))  # Inputs, width and batch.
+# Each in Keras and in JAX.
+_NORM = functools.partial(keras.layers.LayerNormalization, center=False, scale=False)
+ACTIVATIONS = {
+    "tanh": (lambda: keras.activations.tanh, jnp.tanh),
+    "GELU": (lambda: keras.activations.gelu, functools.partial(jax.nn.gelu, approximate=False)),
+    "sine": (lambda: tf.sin, jnp.sin),
+    "layer norm and tanh": (
+        lambda: keras.Sequential([_NORM(), keras.layers.Activation("tanh")]),
+        lambda x: jnp.tanh(jax.nn.standardize(x, epsilon=1e-3)),
+    ),
+}
 Residual = Callable[[Any, Any], Any]  # From a network and a batch.
 
 
-def _network(inputs: int, width: int, batch: int) -> tuple[keras.Model, np.ndarray]:
-    model = models.built(lambda: models.mlp(inputs, width, width, width, 1), "float32")
+def _network(
+    inputs: int, width: int, batch: int, activation: str = "tanh"
+) -> tuple[keras.Model, np.ndarray]:
+    sizes, make = (inputs, width, width, width, 1), ACTIVATIONS[activation][0]
+    model = models.built(lambda: models.mlp(*sizes, activation=make()), "float32")
     return model, models.batch_for(model, batch)[0]
 
 
@@ -39,9 +53,11 @@ def _step(residual: Residual, model: keras.Model, x: np.ndarray, tape: Any) -> C
     return compiled(gradients, x)
 
 
-def _jax_step(residual: Residual, model: keras.Model, x: np.ndarray) -> Callable[[], Any]:
+def _jax_step(
+    residual: Residual, model: keras.Model, x: np.ndarray, activation: str = "tanh"
+) -> Callable[[], Any]:
     def loss(weights: Any, x: Any) -> Any:
-        network = functools.partial(forward, [*weights, 0.0], tanh=jnp.tanh)
+        network = functools.partial(forward, [*weights, 0.0], tanh=ACTIVATIONS[activation][1])
         return jnp.mean(residual(network, x) ** 2)
 
     return jitted(jax.grad(loss), model.get_weights()[:-1], x)
@@ -65,13 +81,13 @@ def _folx(threshold: int, f: Any, x: Any) -> Any:
     return jax.vmap(folx.forward_laplacian(f, threshold))(x).laplacian
 
 
-def laplacians(*shape: int) -> Calls:
-    model, x = _network(*shape)
+def laplacians(shape: tuple[int, int, int], activation: str = "tanh") -> Calls:
+    model, x = _network(*shape, activation)
     return {
         "ours": _step(_laplacian, model, x, mg.GradientTape),
         "nested": _step(_nested_laplacian, model, x, tf.GradientTape),
-        "JAX, dense": _jax_step(functools.partial(_folx, 0), model, x),
-        "JAX, sparse": _jax_step(functools.partial(_folx, 6), model, x),
+        "JAX, dense": _jax_step(functools.partial(_folx, 0), model, x, activation),
+        "JAX, sparse": _jax_step(functools.partial(_folx, 6), model, x, activation),
     }
 
 
@@ -156,9 +172,9 @@ def _memory() -> None:
     times = race({name: wide_step(*each) for name, each in settings.items()}, 0)
     print_table(
         "A step on the Laplacian of 1,000 inputs, width 128, batch 256",
-        ["", "Peak (MiB)", "ms"],
+        ["", "Peak (MiB)", "Relative time"],
         [
-            [name, f"{peak / 2**20:,.0f}", f"{1e3 * times[name]:,.0f}"]
+            [name, f"{peak / 2**20:,.0f}", f"{times[name] / times['Exact, no limit']:.2f}"]
             for name, peak in zip(settings, peaks, strict=True)
         ],
     )
@@ -166,8 +182,12 @@ def _memory() -> None:
 
 def speed() -> None:
     rows = [
-        _row("Laplacian: {} inputs, width {}, batch {:,}".format(*shape), laplacians(*shape))
+        _row("Laplacian: {} inputs, width {}, batch {:,}".format(*shape), laplacians(shape))
         for shape in SHAPES
+    ]
+    rows += [
+        _row(f"Laplacian: the second, with {name}", laplacians(SHAPES[1], name))
+        for name in list(ACTIVATIONS)[1:]
     ]
     rows.append(_row("Fourth derivative: 2 inputs, width 64, batch 1,024", fourth_derivatives()))
     rows.append(_row("batch_jacobian of LSTM(32): 50 steps of 8, batch 32", lstm_jacobians()))

@@ -12,7 +12,7 @@ from keras import layers
 Batch = tuple[np.ndarray, np.ndarray]
 
 
-def mlp(*sizes: int, activation: str = "tanh") -> keras.Model:
+def mlp(*sizes: int, activation: object = "tanh") -> keras.Model:
     hidden = [layers.Dense(size, activation) for size in sizes[1:-1]]
     return keras.Sequential([keras.Input(sizes[:1]), *hidden, layers.Dense(sizes[-1])])
 
