@@ -258,10 +258,10 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
         linear = self._linearize([target], sources)
         results = jacobians(linear, request)
         return [
-            tf.zeros(request.shape(linear.targets[0], end), leaf.dtype)
+            tf.zeros(request.shape(linear.targets[0], keyed), leaf.dtype)
             if result is None and zeros and leaf.differentiable
             else result
-            for result, leaf, end in zip(results, sources, linear.sources, strict=True)
+            for result, leaf, keyed in zip(results, sources, linear.sources, strict=True)
         ]
 
     @unconverted
@@ -344,8 +344,8 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
 
         It doesn't spend the tape, and works after `gradient` too.
         """
-        ends = _one_leaf(target, "target", "explain"), _one_leaf(source, "source", "explain")
-        return explain.explain(self._record.snapshot(), *ends, self._record.declined)
+        leaves = _one_leaf(target, "target", "explain"), _one_leaf(source, "source", "explain")
+        return explain.explain(self._record.snapshot(), *leaves, self._record.declined)
 
 
 def record_of(tape: GradientTape) -> Record:

@@ -53,15 +53,15 @@ class _Signature:
         self.key = (
             linearization.walk.options,
             tuple(map(self._step, linearization.steps)),
-            tuple(map(self._end, linearization.targets)),
-            tuple(map(self._end, linearization.sources)),
+            tuple(map(self._leaf, linearization.targets)),
+            tuple(map(self._leaf, linearization.sources)),
         )
 
     def _number(self, key: int | None) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 
-    def _end(self, end: Leaf) -> Hashable:
-        return self._number(end.key), end.dtype, tuple(end.shape)
+    def _leaf(self, leaf: Leaf) -> Hashable:
+        return self._number(leaf.key), leaf.dtype, tuple(leaf.shape)
 
     def _value(self, op_type: str, position: int, value: Any) -> Hashable:
         if isinstance(value, Dropped):
@@ -97,10 +97,10 @@ def _rebound(linearization: Linearization, stand_ins: dict[int, tf.Tensor]) -> L
             for value in values
         ]
 
-    def shape_only(ends: Sequence[Leaf]) -> list[Leaf]:
+    def shape_only(leaves: Sequence[Leaf]) -> list[Leaf]:
         return [
-            Leaf(end.key, Dropped(tuple(end.shape), end.dtype), end.dtype, end.shape)
-            for end in ends
+            Leaf(leaf.key, Dropped(tuple(leaf.shape), leaf.dtype), leaf.dtype, leaf.shape)
+            for leaf in leaves
         ]
 
     steps = [

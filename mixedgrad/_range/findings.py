@@ -83,9 +83,8 @@ def _row_and_column_peaks(tensor: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
         sizes = bits[start : start + step] & 0x7FFF
         rows.append(sizes.max(1))
         columns = np.maximum(columns, sizes.max(0))
-    return np.concatenate(rows).view(np.float16).astype(float), columns.view(np.float16).astype(
-        float
-    )
+    by_row, by_column = (each.view(np.float16) for each in (np.concatenate(rows), columns))
+    return by_row.astype(float), by_column.astype(float)
 
 
 def _largest_lost(
@@ -111,14 +110,14 @@ class Judge:
         # Tensors whose large entries are a constant's, such as a mask's -1e4, with that size.
         # No other batch makes those larger.
         self._masks: dict[int, float] = {}
-        self.operations = {False: 0, True: 0}  # Of products, by whether they ran in float32.
+        self.operations = {"half": 0, "wide": 0}  # Of products.
 
     def __call__(self, node: Node, layer: keras.Layer) -> Finding | None:
         entry, inputs = entry_for(node.type), _floats(node.inputs)
         if entry.terms is not None:
             terms = [each or 1 for each in entry.terms(Op(node, (), self._walker))]
-            is_wide = any(x.dtype.size >= 4 for x in inputs)
-            self.operations[is_wide] += math.prod([*node.outputs[0].shape, *terms])
+            kind = "wide" if any(x.dtype.size >= 4 for x in inputs) else "half"
+            self.operations[kind] += math.prod([*node.outputs[0].shape, *terms])
         # A fused kernel's other outputs may be scratch memory.
         outputs = node.outputs[:1] if op_defs.is_stateful(node.type) else node.outputs
         self._variable.update(map(key_of, _floats(node.outputs)))

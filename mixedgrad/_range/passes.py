@@ -38,9 +38,8 @@ def _squares_by_example(found: np.ndarray, exact: np.ndarray) -> tuple[np.ndarra
         masked = (theirs <= _MASKED) & (ours <= -1e4)
         is_equal = masked | (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
         counted = np.isfinite(theirs) & ~masked
-        sums += np.square([np.where(is_equal, 0, ours - theirs), np.where(counted, theirs, 0)]).sum(
-            2
-        )
+        terms = [np.where(is_equal, 0, ours - theirs), np.where(counted, theirs, 0)]
+        sums += np.square(terms).sum(axis=2)
     return sums[0], sums[1]
 
 
@@ -58,9 +57,8 @@ def error_of(
                 ratios = gaps / np.maximum(sizes, sizes.mean() / 100)
             else:
                 gaps, ratios = gaps.sum(), gaps.sum() / sizes.sum()
-        worst = max(
-            worst, np.max(np.where(gaps == 0, 0, np.nan_to_num(ratios, nan=np.inf, posinf=np.inf)))
-        )
+        ratios = np.nan_to_num(ratios, nan=np.inf, posinf=np.inf)
+        worst = max(worst, np.max(np.where(gaps == 0, 0, ratios)))
     return math.sqrt(worst)
 
 

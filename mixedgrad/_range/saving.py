@@ -14,15 +14,16 @@ from typing import Any
 import keras
 
 from mixedgrad._range import moves
+from mixedgrad._range.findings import path_of
 from mixedgrad._tf import keras_layers
 
 _FORMAT = 1
-# A step is an attribute, and then a key for each container on the way to the layer. Generated names
+# A hop is an attribute, and then a key for each container on the way to the layer. Generated names
 # differ between runs, so a list's layers go by their class and their number among its instances.
-Step = list[Any]
+Hop = list[Any]
 
 
-def _within(value: Any, keys: Step) -> Iterator[tuple[Step, keras.Layer]]:
+def _within(value: Any, keys: Hop) -> Iterator[tuple[Hop, keras.Layer]]:
     if isinstance(value, keras.Layer):
         yield keys, value
     elif isinstance(value, dict):
@@ -37,7 +38,7 @@ def _within(value: Any, keys: Step) -> Iterator[tuple[Step, keras.Layer]]:
             counts[kind] += 1
 
 
-def _steps_from(layer: keras.Layer) -> Iterator[tuple[Step, keras.Layer]]:
+def _hops_from(layer: keras.Layer) -> Iterator[tuple[Hop, keras.Layer]]:
     """The steadiest come first."""
     if isinstance(layer, keras.Function | keras.Sequential):
         yield from _within(layer.layers, ["layers"])
@@ -47,23 +48,23 @@ def _steps_from(layer: keras.Layer) -> Iterator[tuple[Step, keras.Layer]]:
     yield from _within(keras_layers.sublayers(layer), ["_layers"])
 
 
-def _routes(model: keras.Layer) -> dict[keras.Layer, list[Step]]:
-    routes: dict[keras.Layer, list[Step]] = {model: []}
+def _routes(model: keras.Layer) -> dict[keras.Layer, list[Hop]]:
+    routes: dict[keras.Layer, list[Hop]] = {model: []}
     waiting = collections.deque([model])
     while waiting:
         layer = waiting.popleft()
         own = set(keras_layers.sublayers(layer))
-        for step, part in _steps_from(layer):
+        for hop, part in _hops_from(layer):
             if part in own and part not in routes:
-                routes[part] = [*routes[layer], step]
+                routes[part] = [*routes[layer], hop]
                 waiting.append(part)
     return routes
 
 
-def _follow(layer: keras.Layer | None, route: list[Step]) -> keras.Layer | None:
+def _follow(layer: keras.Layer | None, route: list[Hop]) -> keras.Layer | None:
     for wanted in route:
         if layer is not None:
-            layer = next((part for step, part in _steps_from(layer) if step == wanted), None)
+            layer = next((part for hop, part in _hops_from(layer) if hop == wanted), None)
     return layer
 
 
@@ -103,7 +104,7 @@ def _wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         routes = _routes(model) if isinstance(model, keras.Layer) else {}
         entries = [
             {
-                "path": layer.path or layer.name,
+                "path": path_of(layer),
                 "route": route,
                 **vars(how),
                 "kept": sorted(how.kept),

@@ -105,7 +105,7 @@ class Search:
         return self._outcome(passes), self._references
 
     def _outcome(self, passes: Iterable[Pass]) -> Outcome:
-        findings, error, wide, narrow = [], 0.0, 0, 0
+        findings, error, wide, half = [], 0.0, 0, 0
         for found, exact in zip(passes, self._references, strict=True):
             # What is left in float32's run is no layer's choice.
             given = {(each.layer, each.op_type) for each in exact.findings}
@@ -113,8 +113,8 @@ class Search:
             error = max(
                 error, error_of(found.outputs, exact.outputs) if found.is_finite else math.inf
             )
-            wide, narrow = wide + found.operations[True], narrow + found.operations[False]
-        return Outcome(findings, error, narrow / (wide + narrow) if wide else 1.0)
+            wide, half = wide + found.operations["wide"], half + found.operations["half"]
+        return Outcome(findings, error, half / (wide + half) if wide else 1.0)
 
     def _check(self) -> Outcome:
         try:

@@ -19,10 +19,10 @@ from mixedgrad._recompute.search import Search
 from mixedgrad._rules.walker import Adjoint
 from mixedgrad._tf import graphs, rewiring
 
-Pass = Callable[[list[Visit] | None], list[Adjoint]]
+BackwardPass = Callable[[list[Visit] | None], list[Adjoint]]
 
 
-def frugally(record: Record, share: float) -> Callable[[Pass], list[Adjoint]]:
+def frugally(record: Record, share: float) -> Callable[[BackwardPass], list[Adjoint]]:
     """Reads what it needs of `record` now, and returns a way to run a backward pass of it."""
     if tf.executing_eagerly() and share < 1:
         warn_once(
@@ -38,7 +38,7 @@ def frugally(record: Record, share: float) -> Callable[[Pass], list[Adjoint]]:
         return lambda pull_back: pull_back(None)
     eligible = Eligible(record)
 
-    def run(pull_back: Pass) -> list[Adjoint]:
+    def run(pull_back: BackwardPass) -> list[Adjoint]:
         visits: list[Visit] = []
         adjoints = pull_back(visits)
         if visits:
