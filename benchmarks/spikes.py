@@ -56,4 +56,4 @@ def measure(examples: Sequence[str]) -> None:
 
 
 def main(out: pathlib.Path) -> None:
-    measure(["digits", "jacobian_regularization", "poisson", "wgan_gp"])
+    measure(["digits", "jacobian_regularization", "poisson", "kdv", "wgan_gp"])
