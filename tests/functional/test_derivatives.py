@@ -15,9 +15,9 @@ from tests.support import STOCK_TAPE, array, assert_close, mlp, normal, relative
 X = normal(4, 5)
 
 
-def twins(policy, *sizes):
+def twins(policy, *sizes, **options):
     """A network with float32 ends, and the same in float64."""
-    network, exact = mlp(*sizes, dtype=policy), mlp(*sizes, dtype="float64")
+    network, exact = (mlp(*sizes, dtype=each, **options) for each in (policy, "float64"))
     exact.set_weights(network.get_weights())
     return network, exact
 
@@ -133,6 +133,24 @@ def test_results_can_be_trained_on(run, residual, policy, tape, limit):
     expected = weight_gradients(exact, lambda f: reference(f, tf.cast(X, "float64")), STOCK_TAPE)
     found = run(lambda x: weight_gradients(network, lambda f: ours(f, x), tape), X)
     assert max(map(relative_error, found, expected)) < limit
+
+
+@pytest.mark.parametrize(
+    ("activation", "policy", "limit"),
+    [("gelu", "mixed_float16", 0.005), (tf.sin, "mixed_bfloat16", 0.03)],
+    ids=["gelu", "sine"],
+)
+def test_other_activations_train_under_xla_on_half_kernels(activation, policy, limit):
+    network, exact = twins(policy, 5, 16, 16, 1, activation=activation)
+    wide = tf.cast(X, "float64")
+    expected = weight_gradients(exact, lambda f: nested_laplacian(f, wide), STOCK_TAPE)
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 5])], jit_compile=True, autograph=False)
+    def gradients(x):
+        tape = lambda: mg.GradientTape(kernels="emulated")
+        return weight_gradients(network, lambda f: mg.derivatives(f, x, "laplacian"), tape)
+
+    assert max(map(relative_error, gradients(X), expected)) < limit
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
