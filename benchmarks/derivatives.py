@@ -20,8 +20,8 @@ from benchmarks.peers import Calls, forward, jitted
 from benchmarks.timing import peak_bytes, print_table, race
 
 SHAPES = ((2, 64, 4096), (10, 128, 512), (50, 128, 256))  # Inputs, width and batch.
-# Each in Keras and in JAX.
 _NORM = functools.partial(keras.layers.LayerNormalization, center=False, scale=False)
+# Each in Keras and in JAX.
 ACTIVATIONS = {
     "tanh": (lambda: keras.activations.tanh, jnp.tanh),
     "GELU": (lambda: keras.activations.gelu, functools.partial(jax.nn.gelu, approximate=False)),
