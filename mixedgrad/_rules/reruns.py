@@ -1,6 +1,6 @@
 """Running a loop's body, a branch or a called function again, op by op, in the current graph."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -45,11 +45,14 @@ def inner_graphs(op: tf.Operation) -> list[Any]:
     return [graphs.called_graph(op)] if op.type in graphs.CALLS else []
 
 
-def _every_op(outermost: Iterable[Any]) -> Iterator[tf.Operation]:
-    for graph in outermost:
-        for op in graph.get_operations():
-            yield op
-            yield from _every_op(inner_graphs(op))
+def _ops_of(outermost: Iterable[Any]) -> list[tf.Operation]:
+    return [op for graph in outermost for op in graph.get_operations()]
+
+
+def _every_op(outermost: Iterable[tf.Operation]) -> Iterator[tf.Operation]:
+    for op in outermost:
+        yield op
+        yield from _every_op(_ops_of(inner_graphs(op)))
 
 
 def _is_the_true_derivative(op: tf.Operation) -> bool:
@@ -63,18 +66,26 @@ def _is_the_true_derivative(op: tf.Operation) -> bool:
 
 
 def _may_write(op: tf.Operation) -> bool:
-    return has_effects(op.type) or any(has_effects(x.type) for x in _every_op(inner_graphs(op)))
+    return any(has_effects(each.type) for each in _every_op([op]))
+
+
+def unrepeatable(ops: Sequence[tf.Operation]) -> str | None:
+    """What in or among these ops could give a copy of them other values or derivatives."""
+    outermost = set(ops)
+    for op in _every_op(ops):
+        if has_effects(op.type):
+            return f"{op.type}, which has side effects"
+        is_custom = op.type not in graphs.CALLS and graphs.overridden_gradient(op) is not None
+        if is_custom and not (op in outermost and _is_the_true_derivative(op)):
+            return "a custom gradient"
+    return None
 
 
 def obstacle(node: Node) -> str | None:
     """Why a second run of what is inside the node could differ, or have other derivatives."""
     bodies = [entry_for(node.type).body(node)] if node.op is None else inner_graphs(node.op)  # type: ignore[misc]
-    for op in _every_op(bodies):
-        if has_effects(op.type):
-            return f"{node.type} holds {op.type}, which has side effects"
-        is_custom = op.type not in graphs.CALLS and graphs.overridden_gradient(op) is not None
-        if is_custom and not (op.graph in bodies and _is_the_true_derivative(op)):
-            return f"{node.type} holds a custom gradient"
+    if (held := unrepeatable(_ops_of(bodies))) is not None:
+        return f"{node.type} holds {held}"
     handles = [] if node.op is None else [x for x in node.op.inputs if x.dtype == tf.resource]
     writers = [op for x in handles for op in x.consumers() if _may_write(op)]
     ordered = writers[0].graph.get_operations() if writers else []
@@ -85,11 +96,17 @@ def obstacle(node: Node) -> str | None:
 
 def again(graph: Any, inputs: Sequence[tf.Tensor]) -> Callable[[tf.Tensor], tf.Tensor]:
     """Copies the graph's ops, and returns the way from each of its tensors to the copy."""
-    values = dict(zip(map(key_of, graph.inputs), inputs, strict=True))
     given = {x.op for x in graph.inputs}
-    for op in rewiring.operations(graph):
-        if op in given:
-            continue
+    ops = [op for op in rewiring.operations(graph) if op not in given]
+    return copied(ops, dict(zip(map(key_of, graph.inputs), inputs, strict=True)))
+
+
+def copied(
+    ops: Iterable[tf.Operation], inputs: Mapping[int, tf.Tensor]
+) -> Callable[[tf.Tensor], tf.Tensor]:
+    """The same for some of a graph's ops, given the rest of what they read, by key."""
+    values = dict(inputs)
+    for op in ops:
         operands = [values[key_of(x)] for x in op.inputs]
         # A copy would keep a rule that reads the original's tensors.
         made = operands if _is_the_true_derivative(op) else graphs.copy_op(op, operands)
