@@ -16,7 +16,7 @@ from mixedgrad._rules.batching import Rows
 from mixedgrad._rules.series import Basis
 from mixedgrad._shapes import as_vector, join, shape_of
 from mixedgrad._tf import graphs
-from mixedgrad._tf.runtime import key_of
+from mixedgrad._tf.runtime import key_of, stock_tape_is_recording
 
 _SLOPE, _CURVE = (1,), (2,)
 # With no budget given, so few directions are never split: they take about what the network does.
@@ -85,8 +85,11 @@ class Directions:
 
         row_bytes = max(program.bytes_per_row(), program.kept_per_row() * anyone_is_recording())
         most = max((max_bytes or DEFAULT_MAX_BYTES) // row_bytes, 1 if max_bytes else _FEWEST)
-        if anyone_is_recording() and any(op.type in graphs.LOOPS for op in program.ops):
-            most = self.count  # The tape would keep each chunk's loops in any case.
+        has_loops = any(op.type in graphs.LOOPS for op in program.ops)
+        # Any tape keeps each chunk's own loops. The stock tape keeps all of each chunk, and under
+        # XLA it can't differentiate our loop if the batch size is unknown.
+        if stock_tape_is_recording() or (has_loops and anyone_is_recording()):
+            most = self.count
         try:
             results = self._in_chunks(vectorized, most)
         except NotVectorizableError as reason:
