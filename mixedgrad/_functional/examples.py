@@ -12,6 +12,7 @@ from mixedgrad._dtypes import DIFFERENTIABLE, cast, widen
 from mixedgrad._functional.arguments import require_function
 from mixedgrad._jacobians import cache, independence
 from mixedgrad._jacobians.linear import Linearization
+from mixedgrad._jacobians.traced_rules import with_opened_rules
 from mixedgrad._notices import warn_once
 from mixedgrad._rules.node import Step
 from mixedgrad._rules.registry import entry_for
@@ -126,27 +127,30 @@ class ExampleCall:
             return tf.reduce_sum(tf.where(lined_up != 0, jacobian, 0) * lined_up, -1)
 
     def _linearization(self) -> Linearization:
+        if self.x.dtype.is_complex or self.y.dtype.is_complex:
+            raise NoForwardModeError("the input or the output is complex")
         record = record_of(self.tape)
         linear = Linearization.of(record, [Leaf.of(self.y)], [Leaf.of(self.x)])
+        # Contractions stay in float32: one scale can't serve every order.
+        walk = linear.walk.with_options(kernels="float32")
+        keys = linear.targets[0].key, linear.sources[0].key
         heard = record.every_node or []
         calls = {node.output_keys[0]: node for node in heard if node.type == "Call"}
         written = {node.input_keys[0] for node in heard if entry_for(node.type).assigns}
+        opened = with_opened_rules(record.snapshot(), *keys, walk)
         steps = [
             Step(calls.get(node.output_keys[0], node), needs)
-            for node, needs in all_restored(linear.steps, linear.walk)
+            for node, needs in all_restored(opened, linear.walk)
         ]
         if any(node.type == "Call" and written & set(node.input_keys) for node, _ in steps):
             raise NoForwardModeError("a called function reads a variable that is written")
-        if self.x.dtype.is_complex or self.y.dtype.is_complex:
-            raise NoForwardModeError("the input or the output is complex")
         if any(entry_for(node.type).opaque for node, _ in flattened(steps)):
-            raise NoForwardModeError("a custom gradient, which need not be linear, is on the path")
-        keys = linear.targets[0].key, linear.sources[0].key
+            raise NoForwardModeError(
+                "the path has a py_function, or a custom gradient in a called function or a loop"
+            )
         where = self.x.shape[0] != 1 and independence.interaction(steps, *keys, trusting=True)
         if where:
             raise NoForwardModeError(f"examples may interact at {where}")
-        # Contractions stay in float32: one scale can't serve every order.
-        walk = linear.walk.with_options(kernels="float32")
         return dataclasses.replace(linear, walk=walk, steps=steps)
 
     def in_taylor_mode(

@@ -4,8 +4,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._dtypes import HALF, cast
+from mixedgrad._dtypes import DIFFERENTIABLE, HALF, cast
+from mixedgrad._rules import steepness
+from mixedgrad._rules.example_axis import Place
 from mixedgrad._rules.kernels import kernels_for
+from mixedgrad._rules.linear import transposed
+from mixedgrad._rules.node import Node
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import Saves, Takes, rule
 from mixedgrad._rules.scaled import Scaled
@@ -37,6 +41,17 @@ def _opaque(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
         )
     kernels = kernels_for(op.node, op.walker.options)
     return [_as_adjoint(*pair, kernels) for pair in zip(adjoints, op.inputs, strict=True)]
+
+
+def _where_examples_stay(node: Node, index: int, place: Place) -> Place | None:
+    return place if place == Place(0) and node.backward.keeps_examples_apart(index) else None
+
+
+@rule("TracedGradient", forward=transposed, steep=steepness.always, axis=_where_examples_stay)
+def _traced(op: Op, *cotangents: tf.Tensor | None) -> list[Adjoint]:
+    """The same once the rule has been proved linear (`_jacobians/traced_rules.py`)."""
+    pairs = zip(cotangents, op.outputs, strict=True)
+    return op.node.backward.pull_back(op.inputs, [c for c, y in pairs if y.dtype in DIFFERENTIABLE])
 
 
 def _integer_zeros(cotangent: Adjoint, output: Any) -> Adjoint:

@@ -242,23 +242,11 @@ class TestSamples:
         assert values(layer.non_trainable_weights) == [3, 3]
 
 
-class TestWhereTapesAreNested:
-    def test_a_custom_gradient_is_honoured(self, run):
-        rounded = tf.custom_gradient(lambda x: (tf.round(x), lambda dy: dy))
-        f, z = lambda x: rounded(x) ** 3, np.round(X)
-
-        def every(x):
-            sampled = mg.derivatives(f, x, "laplacian", samples=2)
-            return mg.derivatives(f, x, "laplacian"), sampled, *mg.partials(f, x, [(1, 1, 1)])
-
-        with pytest.warns(UserWarning, match="nested tapes: a custom gradient"):
-            assert_close(run(every, X), (6 * z, 6 * z, np.tile([0, 6, 0, 0, 0], (4, 1))))
-
-    def test_examples_that_interact_get_the_batchs_summed_output(self, run):
-        f = lambda x: tf.reduce_sum(tf.sin(x - tf.reduce_mean(x, 0)), 1)
-        with pytest.warns(UserWarning, match="examples may interact at Mean"):
-            found = run(lambda x: mg.derivatives(f, x, "laplacian"), X)
-        assert_close(found, nested_laplacian(f, X), 1e-4)
+def test_examples_that_interact_get_the_batchs_summed_output(run):
+    f = lambda x: tf.reduce_sum(tf.sin(x - tf.reduce_mean(x, 0)), 1)
+    with pytest.warns(UserWarning, match="nested tapes: examples may interact at Mean"):
+        found = run(lambda x: mg.derivatives(f, x, "laplacian"), X)
+    assert_close(found, nested_laplacian(f, X), 1e-4)
 
 
 def test_a_model_of_partials_trains_and_is_saved(tmp_path):

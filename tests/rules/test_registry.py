@@ -37,6 +37,7 @@ ELSEWHERE = {
     "test_forward_mode_through_the_branch_that_is_taken": "StatelessIf",
     "test_version_1_control_flow_is_refused": "Enter Exit Merge NextIteration Switch",
     "test_a_custom_gradient_may_return_slices": "CustomGradient",
+    "test_a_linear_rule_is_nested_by_itself": "TracedGradient",
     "test_by_a_variable_of_unknown_length": "VariableShape",
     "test_each_kind_of_draw": """StatelessRandomGetKeyCounter StatelessRandomNormalV2
         StatelessRandomUniformV2 StatelessRandomUniformIntV2 StatelessRandomUniformFullIntV2
