@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from mixedgrad._tf import runtime
@@ -30,6 +31,36 @@ def dims_of(tensor: tf.Tensor) -> list[Any]:
         return dims
     dynamic = tf.shape(tensor)
     return [dynamic[axis] if dim is None else dim for axis, dim in enumerate(dims)]
+
+
+def _partly_known(lengths: tf.Tensor) -> np.ndarray:
+    """The value of arithmetic on shapes, with NaN wherever only a run can tell."""
+    if (known := tf.get_static_value(lengths)) is not None:
+        return np.array(known, float)
+    op = lengths.op
+    if op.type == "Shape" and (dims := runtime.static_dims(op.inputs[0])) is not None:
+        return np.array(dims, float)
+    on_vectors = all(x.shape.is_fully_defined() and x.shape.rank <= 1 for x in op.inputs)
+    if on_vectors and op.type in ("GatherV2", "Pack", "Prod"):
+        first, *rest = map(_partly_known, op.inputs)
+        if op.type == "Pack":
+            return np.stack([first, *rest], op.get_attr("axis"))
+        if op.type == "Prod" and lengths.shape.rank == 0:
+            return np.asarray(first.prod())
+        if op.type == "GatherV2" and np.isin(rest[0], range(first.size)).all():
+            return np.asarray(first[rest[0].astype(int)])
+    return np.full(lengths.shape, np.nan)
+
+
+def reshaped_dims(result: Any, shape: Any) -> tuple[int | None, ...]:
+    """A reshape's static dimensions, and those that TensorFlow loses, as in `tf.tensordot`."""
+    dims = runtime.static_dims(result) or ()
+    if dims.count(None) < 2 or not tf.is_symbolic_tensor(shape) or shape.shape != [len(dims)]:
+        return tuple(dims)
+    return tuple(
+        int(asked) if dim is None and asked > 0 else dim
+        for dim, asked in zip(dims, _partly_known(shape), strict=True)
+    )
 
 
 def size_of(shape: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from mixedgrad._rules.node import Node
+from mixedgrad._shapes import reshaped_dims
 from mixedgrad._tf import op_defs
 from mixedgrad._tf.runtime import static_dims
 
@@ -94,7 +95,8 @@ def einsum(node: Node, index: int, place: Place) -> Place | None:
 
 
 def reshape(node: Node, index: int, place: Place) -> Place | None:
-    before, after = static_dims(node.inputs[0]) or (), static_dims(node.outputs[0]) or ()
+    asked = node.inputs[1] if node.type == "Reshape" else None
+    before, after = static_dims(node.inputs[0]) or (), reshaped_dims(node.outputs[0], asked)
 
     def size(dims: Sequence[int | None]) -> int:
         return math.prod(dim or 0 for dim in dims)  # 0 if unknown.

@@ -123,6 +123,29 @@ def test_keras_layers(run, name):
     assert check(f, tf.reshape(X, [3, 2, 2, 1]), [(0, 1, 1)], run, 1e-6) == []
 
 
+@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_keras_layers_with_an_unknown_batch(name, jit_compile):
+    """`Dense` on a sequence is a `tf.tensordot`, which reshapes to (None, None)."""
+    f = scalar(in_float64(*NETWORKS[name], shape=(2, 2, 1)))
+    spec, x = tf.TensorSpec([None, 2, 2, 1], "float64"), tf.reshape(X, [3, 2, 2, 1])
+    traced = tf.function(
+        lambda x: mg.derivatives(f, x, "laplacian"), [spec], jit_compile=jit_compile
+    )
+    assert_close(traced(x), nested_laplacian(f, x), 1e-6)
+
+
+def test_a_tensordot_over_an_unknown_batch_is_an_interaction():
+    def f(x):
+        pairs = tf.reshape(x, [-1, 2, 2])
+        return tf.tensordot(tf.sin(pairs), tf.tensordot(pairs, pairs, [[0, 1], [0, 1]]), 1)
+
+    laplacian = lambda x: mg.derivatives(scalar(f), x, "laplacian")
+    with pytest.warns(UserWarning, match="nested tapes: examples may interact"):
+        found = tf.function(laplacian, [tf.TensorSpec([None, 4], "float64")])(X)
+    assert_close(found, nested_laplacian(scalar(f), X), 1e-9)
+
+
 def test_a_called_function_is_seen_through(run):
     called = tf.function(lambda x: tf.nn.silu(inner(x)) * x, autograph=False)
     assert check(scalar(lambda x: tf.exp(called(x))), indices=[(0, 1, 1)], run=run) == []
