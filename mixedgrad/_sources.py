@@ -151,7 +151,7 @@ class Structure:
         self._parts = [_components(member) for member in self._members]
         self.leaves = [Leaf.of(part) for parts in self._parts for part in parts]
 
-    def pack(self, values: Sequence[Any], composites: bool = True) -> Any:
+    def pack(self, values: Sequence[Any], *, composites: bool = True) -> Any:
         """Puts one value for each leaf in the structure, ragged and sparse like its member."""
         remaining = iter(values)
         packed = []

@@ -61,8 +61,8 @@ class Checker:
         self._last_assertion: tf.Operation | None = None
 
     def forward(self, node: Node) -> None:
-        # An Identity makes no NaN, and asserting on one that a loop's body returns makes a cycle.
         self._lines.update(dict.fromkeys(node.output_keys, _users_line()))
+        # An Identity makes no NaN, and asserting on one that a loop's body returns makes a cycle.
         if node.type != "Identity":
             self._check(node, "forward", node.inputs, node.outputs)
 

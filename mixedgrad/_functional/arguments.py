@@ -59,6 +59,7 @@ def record_call(
     args: Sequence[Any],
     argnums: ArgNums,
     kwargs: dict[str, Any] | None = None,
+    *,
     persistent: bool = False,
 ) -> tuple[GradientTape, Any, Any]:
     """Calls `function` on a tape. Returns the tape, the result, and the chosen arguments."""

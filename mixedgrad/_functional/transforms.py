@@ -38,6 +38,12 @@ def _like(function: Function) -> Callable[[Function], Function]:
     return rename
 
 
+def _is_scalar(value: Any) -> bool:
+    if tf.nest.is_nested(value):
+        return False
+    return Structure(value, "target").leaves[0].shape.is_compatible_with([])
+
+
 @unconverted
 def value_and_grad(f: Function, argnums: ArgNums = 0, *, has_aux: bool = False) -> Function:
     """Like `grad`, but the new function returns `(value, gradient)`.
@@ -55,9 +61,7 @@ def value_and_grad(f: Function, argnums: ArgNums = 0, *, has_aux: bool = False) 
                 f"Received: a {type(result).__name__}."
             )
         value = as_tensors(result[0] if has_aux else result)
-        if tf.nest.is_nested(value) or not Structure(value, "target").leaves[
-            0
-        ].shape.is_compatible_with([]):
+        if not _is_scalar(value):
             raise ValueError(
                 "grad needs a function that returns a scalar. Received: "
                 f"{tf.nest.map_structure(lambda y: getattr(y, 'shape', y), value)}. Sum it, use "

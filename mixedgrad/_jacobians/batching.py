@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from mixedgrad._jacobians.program import NotVectorizableError, Program
 from mixedgrad._rules import batched_lists
-from mixedgrad._rules.batching import Batch, Rows, Value
+from mixedgrad._rules.batching import RowBatch, Rows, Value
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._shapes import as_vector, dims_of
 from mixedgrad._tf import graphs, rewiring
@@ -39,7 +39,7 @@ def _batched(op: tf.Operation, values: Sequence[Value], count: Any) -> Sequence[
     rule = entry_for(op.type).batching
     if op.inputs[0].dtype == tf.variant and op.type in batched_lists.WHOLE:
         rule = batched_lists.as_a_whole
-    own = rule and rule(op, values, Batch(count, functools.partial(_through_graph, count)))
+    own = rule and rule(op, values, RowBatch(count, functools.partial(_through_graph, count)))
     if own is None:
         return _borrowed_rule(op, values, count)
     return [own] if isinstance(own, Rows) else own

@@ -119,7 +119,11 @@ def _by_guarded_factor(p: Point) -> Any:
 
 
 def _by_guard(p: Point) -> Any:
-    """A zero `x` is mostly a slope, and guarding that too would cost a graph two more ops."""
+    """The slope of `MulNoNan(x, y)` by `y`, which is `x`.
+
+    In `guarded`, `x` is a slope and not a dead branch's zero, so it need not win over an inf.
+    Guarding it too costs a graph two more ops, which only `guarded_both_ways` pays.
+    """
     if p.x.dtype.is_complex or (p.op.node.op is not None and BOTH_WAYS not in p.op.node.op.name):
         return p.x
     return lambda vector: guarded_both_ways(vector, p.x)

@@ -13,9 +13,9 @@ from mixedgrad._recompute.backward import Stage, stages_of
 from mixedgrad._recompute.copies import recompute
 from mixedgrad._recompute.eligible import Eligible
 from mixedgrad._recompute.gates import delay_draws
-from mixedgrad._recompute.plans import Plan
+from mixedgrad._recompute.plans import RerunPlan
 from mixedgrad._recompute.problem import Problem, problem_of
-from mixedgrad._recompute.search import Search
+from mixedgrad._recompute.search import PriceSearch
 from mixedgrad._rules.walker import Adjoint
 from mixedgrad._tf import graphs, rewiring
 
@@ -57,8 +57,8 @@ def frugally(record: Record, share: float) -> Callable[[BackwardPass], list[Adjo
     return run
 
 
-def _plan(problem: Problem, share: float) -> Plan:
-    search = Search(problem)
+def _plan(problem: Problem, share: float) -> RerunPlan:
+    search = PriceSearch(problem)
     plan = search.cheapest(share * search.usual.peak)
     if plan.peak > share * search.usual.peak:
         least = math.ceil(100 * plan.peak / search.usual.peak) / 100

@@ -8,7 +8,7 @@ from mixedgrad._recompute.problem import Problem
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class RerunPlan:
     """Arrays are by position. `peak` counts kept tensors and recomputed ones that are waiting."""
 
     again: np.ndarray
@@ -20,7 +20,7 @@ class Plan:
     spans: np.ndarray
 
 
-def plan_of(problem: Problem, allowed: np.ndarray) -> Plan:
+def plan_of(problem: Problem, allowed: np.ndarray) -> RerunPlan:
     """Runs the backward pass on paper. Of the `allowed` ops, it repeats those that it needs."""
     count = len(problem.cost)
     first, last, reach = (
@@ -54,10 +54,12 @@ def plan_of(problem: Problem, allowed: np.ndarray) -> Plan:
 
     in_memory = np.cumsum(summed(gone, is_kept | is_held) - summed(born + 1, is_held))
     spans = np.stack([maker, np.array(reach), size], 1)[is_remade]
-    return Plan(again, cost, in_memory.max(), summed(maker, is_kept), summed(maker, is_held), spans)
+    return RerunPlan(
+        again, cost, in_memory.max(), summed(maker, is_kept), summed(maker, is_held), spans
+    )
 
 
-def within(problem: Problem, allowed: np.ndarray, budget: float) -> Plan:
+def within(problem: Problem, allowed: np.ndarray, budget: float) -> RerunPlan:
     """The same, with long runs of recomputed ops broken up if that brings the peak down."""
     plan = plan_of(problem, allowed)
     if plan.peak <= budget or plan.kept.sum() > budget:
@@ -67,7 +69,7 @@ def within(problem: Problem, allowed: np.ndarray, budget: float) -> Plan:
     return min(plan, broken_up, key=lambda each: each.peak)
 
 
-def _checkpoints(plan: Plan, budget: float) -> np.ndarray:
+def _checkpoints(plan: RerunPlan, budget: float) -> np.ndarray:
     """Ops whose results, if kept, split the pass into stretches that each fit beside what is kept.
 
     Earlier stretches can be longer: by their turn, what later ones kept has been freed.

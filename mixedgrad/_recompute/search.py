@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from mixedgrad._recompute.cut import Cuts
-from mixedgrad._recompute.plans import Plan, plan_of, within
+from mixedgrad._recompute.plans import RerunPlan, plan_of, within
 from mixedgrad._recompute.problem import Problem
 
 # Bytes of time for a byte of memory. The first buys only what is free, and the last everything.
@@ -15,7 +15,7 @@ _PRICES = (2**-10, *(1.1 * 2 ** (step / 2) for step in range(16)), math.inf)
 _PLACES = 64  # How finely a pass is divided between two prices.
 
 
-class Search:
+class PriceSearch:
     def __init__(self, problem: Problem) -> None:
         self._problem, self._cuts = problem, Cuts(problem)
         self._level = functools.cache(self._worth_repeating)
@@ -26,7 +26,7 @@ class Search:
             return np.array([cost is not None for cost in self._problem.cost], bool)
         return self._cuts.at(_PRICES[level])
 
-    def cheapest(self, budget: float) -> Plan:
+    def cheapest(self, budget: float) -> RerunPlan:
         """If no plan fits the budget, the cheapest of those with the lowest peak."""
         plan = self._at_lowest_price(budget)
         if plan is None:
@@ -35,7 +35,7 @@ class Search:
         assert plan is not None
         return plan
 
-    def _at_lowest_price(self, budget: float) -> Plan | None:
+    def _at_lowest_price(self, budget: float) -> RerunPlan | None:
         # A higher price frees more, but it may leave no checkpoint where one is needed.
         for level in range(len(_PRICES)):
             plan = within(self._problem, self._level(level), budget)
@@ -43,7 +43,7 @@ class Search:
                 return self._eased(level, plan, budget)
         return None
 
-    def _eased(self, level: int, plan: Plan, budget: float) -> Plan:
+    def _eased(self, level: int, plan: RerunPlan, budget: float) -> RerunPlan:
         """Blocks that are alike all change at one price. Only the first ones need to."""
         allowed = self._level(level)
         for lower in sorted({level - 1, 0} - {-1, level}, reverse=True):
@@ -51,8 +51,8 @@ class Search:
         return plan
 
     def _with_cheaper_end(
-        self, allowed: np.ndarray, cheaper: np.ndarray, plan: Plan, budget: float
-    ) -> tuple[np.ndarray, Plan]:
+        self, allowed: np.ndarray, cheaper: np.ndarray, plan: RerunPlan, budget: float
+    ) -> tuple[np.ndarray, RerunPlan]:
         differing = np.flatnonzero(allowed & ~cheaper)
         best = allowed, plan
 

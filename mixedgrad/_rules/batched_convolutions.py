@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._rules.batching import Batch, Rows, Value, on_axis, per_image
+from mixedgrad._rules.batching import RowBatch, Rows, Value, on_axis, per_image
 from mixedgrad._rules.forms import CONVOLUTIONS
 from mixedgrad._shapes import as_vector, dims_of
 from mixedgrad._tf import graphs
@@ -38,7 +38,7 @@ def _unfolded(tensor: tf.Tensor, fold: Fold, count: Any, dims: Sequence[Any]) ->
 
 
 def _with_folds(
-    op: tf.Operation, slot: int, values: Sequence[Value], folds: Mapping[int, Fold], batch: Batch
+    op: tf.Operation, slot: int, values: Sequence[Value], folds: Mapping[int, Fold], batch: RowBatch
 ) -> Rows:
     inputs = list(values)
     for each, fold in folds.items():
@@ -81,7 +81,7 @@ def _filter_by_taps(op: tf.Operation, image: Rows, cotangent: Rows, channels: in
     return Rows(tf.reshape(tf.stack(pieces, 1), as_vector([count, *taps, inputs, outputs])))
 
 
-def convolution(op: tf.Operation, values: Sequence[Value], batch: Batch) -> Rows | None:
+def convolution(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> Rows | None:
     slot = CONVOLUTIONS[op.type].index(op.type)
     varying = {index for index, value in enumerate(values) if isinstance(value, Rows)}
     shapes = [op.outputs[0].shape if each == slot else op.inputs[each].shape for each in range(3)]

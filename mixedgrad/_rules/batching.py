@@ -39,7 +39,7 @@ class Rows(NamedTuple):
 Value: TypeAlias = Rows | tf.Tensor
 
 
-class Batch(NamedTuple):
+class RowBatch(NamedTuple):
     """The number of rows, and a way to run a function's graph on them."""
 
     rows: Any
@@ -74,12 +74,12 @@ def _aligned(op: tf.Operation, values: Sequence[Value]) -> tuple[list[tf.Tensor]
     return operands, 1, shared.examples
 
 
-def elementwise(op: tf.Operation, values: Sequence[Value], batch: Batch) -> Rows | None:
+def elementwise(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> Rows | None:
     aligned = _aligned(op, values)
     return aligned and Rows(graphs.copy_op(op, aligned[0])[0], *aligned[1:])
 
 
-def activation_gradient(op: tf.Operation, values: Sequence[Value], batch: Batch) -> Rows | None:
+def activation_gradient(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> Rows | None:
     """Computes the slope once, where the fused kernel would need it tiled for every row."""
     position = 0 if op_defs.definition(op.type).input_arg[0].name == "gradients" else 1
     point = values[1 - position]
@@ -93,7 +93,7 @@ def activation_gradient(op: tf.Operation, values: Sequence[Value], batch: Batch)
     return aligned and Rows(aligned[0][0] * aligned[0][1], *aligned[1:])
 
 
-def matrix_product(op: tf.Operation, values: Sequence[Value], batch: Batch) -> Rows | None:
+def matrix_product(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> Rows | None:
     left, right = values
     flip_left, flip_right = op.get_attr("transpose_a"), op.get_attr("transpose_b")
     if not isinstance(left, Rows):
@@ -112,7 +112,7 @@ def matrix_product(op: tf.Operation, values: Sequence[Value], batch: Batch) -> R
     return left._replace(tensor=tf.reshape(product, shape))
 
 
-def reshape(op: tf.Operation, values: Sequence[Value], batch: Batch) -> Rows | None:
+def reshape(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> Rows | None:
     rows, before, after = values[0], op.inputs[0].shape, op.outputs[0].shape
     if not (isinstance(rows, Rows) and rows.axis and before.rank and after.rank):
         return None
@@ -122,7 +122,7 @@ def reshape(op: tf.Operation, values: Sequence[Value], batch: Batch) -> Rows | N
     return rows._replace(tensor=tf.reshape(rows.tensor, shape))
 
 
-def reduction(op: tf.Operation, values: Sequence[Value], batch: Batch) -> Rows | None:
+def reduction(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> Rows | None:
     (rows, axes), rank = values, op.inputs[0].shape.rank
     known = None if isinstance(axes, Rows) else tf.get_static_value(axes)
     if not (isinstance(rows, Rows) and rows.axis and rank) or known is None:
@@ -134,7 +134,7 @@ def reduction(op: tf.Operation, values: Sequence[Value], batch: Batch) -> Rows |
     return rows._replace(tensor=graphs.copy_op(op, inputs)[0])
 
 
-def bias(op: tf.Operation, values: Sequence[Value], batch: Batch) -> Rows | None:
+def bias(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> Rows | None:
     """TensorFlow's rules take channels that come first for the third axis from the end."""
     rank = op.inputs[0].shape.rank
     if op.get_attr("data_format") != b"NCHW" or rank is None:
@@ -148,7 +148,7 @@ def bias(op: tf.Operation, values: Sequence[Value], batch: Batch) -> Rows | None
 def per_image(*images: int, sizes: int | None = None) -> Callable[..., Rows | None]:
     """For an op on batches of `images`, whose input `sizes` may give the result's shape."""
 
-    def rule(op: tf.Operation, values: Sequence[Value], batch: Batch) -> Rows | None:
+    def rule(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> Rows | None:
         varying = [index for index, value in enumerate(values) if isinstance(value, Rows)]
         if not set(varying) <= set(images) or any(op.inputs[i].shape.rank is None for i in images):
             return None
@@ -169,7 +169,7 @@ def per_image(*images: int, sizes: int | None = None) -> Callable[..., Rows | No
     return rule
 
 
-def on_axis(value: Value, axis: int, batch: Batch) -> tf.Tensor:
+def on_axis(value: Value, axis: int, batch: RowBatch) -> tf.Tensor:
     """The value for each row, repeated if all rows share it."""
     if isinstance(value, Rows):
         return value.along(axis)
@@ -184,7 +184,7 @@ def result_dims(op: tf.Operation, sizes: tf.Tensor) -> list[Any]:
     return [tf.cast(sizes[i], tf.int32) if dim is None else dim for i, dim in enumerate(dims)]
 
 
-def call(op: tf.Operation, values: Sequence[Value], batch: Batch) -> list[Value] | None:
+def call(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> list[Value] | None:
     """Runs a called function's ops by their own rules, and keeps it compiled if it was."""
     if op.type != "PartitionedCall" or graphs.holds_overridden_gradient(op):
         return None
@@ -202,7 +202,7 @@ def call(op: tf.Operation, values: Sequence[Value], batch: Batch) -> list[Value]
     return [Rows(each) if varies[index] else each for index, each in enumerate(compiled())]
 
 
-def row_by_row(op: tf.Operation, values: Sequence[Value], batch: Batch) -> list[Value] | None:
+def row_by_row(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> list[Value] | None:
     """For a random op, whose kernel takes one seed. Each row gets what its own seed gives."""
     if not all(y.shape.is_fully_defined() for y in op.outputs):
         return None

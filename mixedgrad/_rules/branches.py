@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE
-from mixedgrad._rules.batching import Batch, Rows, Value, on_axis
+from mixedgrad._rules.batching import RowBatch, Rows, Value, on_axis
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.zeros import dense_or_zeros
 from mixedgrad._tf import graphs
@@ -32,7 +32,7 @@ def forward(op: Op, _: None, *tangents: tf.Tensor | None) -> list[tf.Tensor | No
     return list(map(_chosen(branch, choice, pushed).get, range(len(op.node.outputs))))
 
 
-def batched(op: tf.Operation, values: Sequence[Value], batch: Batch) -> list[Value] | None:
+def batched(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> list[Value] | None:
     """For one that all rows take alike."""
     if (
         isinstance(values[0], Rows)

@@ -148,10 +148,8 @@ def pull_back(op: Op, reading: Reading, cotangent: Scaled) -> list[Adjoint]:
     for slot in wanted:
         other, unit = scaled.get(slot, (tensors[contraction.other(slot)], cotangent.unit))
         values = contraction.face(slot, cotangent, other, wide=slot in wide)
-        adjoint, index = (
-            Scaled(values, unit, cotangent.kernels, slot in scaled),
-            reading.inputs[slot],
-        )
+        adjoint = Scaled(values, unit, cotangent.kernels, fitted=slot in scaled)
+        index = reading.inputs[slot]
         given = op.inputs[index]
         stretched = tensors[slot] is not given
         adjoints[index] = unbroadcast(adjoint.wide, given, values) if stretched else adjoint

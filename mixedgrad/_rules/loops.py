@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._rules import batched_lists, lists, reruns
-from mixedgrad._rules.batching import Batch, Rows, Value, on_axis
+from mixedgrad._rules.batching import RowBatch, Rows, Value, on_axis
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._rules.zeros import dense_or_zeros
@@ -76,12 +76,12 @@ def _passes_rows(op: tf.Operation) -> bool:
     return not (reads_a_size and op.outputs[0].dtype.is_integer)
 
 
-def _with_rows(value: Value, batch: Batch) -> tf.Tensor:
+def _with_rows(value: Value, batch: RowBatch) -> tf.Tensor:
     is_list = (value.tensor if isinstance(value, Rows) else value).dtype == tf.variant
     return batched_lists.with_rows(value, batch) if is_list else on_axis(value, 0, batch)
 
 
-def batched(op: tf.Operation, values: Sequence[Value], batch: Batch) -> list[Value] | None:
+def batched(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> list[Value] | None:
     """For a loop that takes as many turns for every row."""
     body, condition = graphs.loop_body(op), graphs.loop_condition(op)
     seeded = (index for index, value in enumerate(values) if isinstance(value, Rows))

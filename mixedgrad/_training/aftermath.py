@@ -53,7 +53,7 @@ class Aftermath:
     def _take_back(self, when: tf.Tensor | None, left_alone: set[int]) -> None:
         """`when` is `None` in a branch that only a skipped step takes."""
         skipped = tf.constant(True) if when is None else when
-        conditions = self._for_sums() | self._for_seeds() | self._for_kerases_scales()
+        conditions = self._for_sums() | self._for_seeds() | self._for_keras_scales()
         for key, entry in self.entries.items():
             if key not in left_alone:
                 entry.restore(skipped & conditions[key] if key in conditions else when)
@@ -61,14 +61,14 @@ class Aftermath:
         if distribution.is_this_replicas_turn(self.ledger.cause):
             self._count(skipped)
 
-    def _kerases(self) -> list[KerasTally]:
+    def _keras_tallies(self) -> list[KerasTally]:
         return [tally for tally in self.ledger.used.values() if isinstance(tally, KerasTally)]
 
-    def _for_kerases_scales(self) -> Conditions:
+    def _for_keras_scales(self) -> Conditions:
         """Where Keras's wrapper was right to lower its scale, that stands."""
         return {
             key: ~(self._caused_by(Kind.GRADIENT, tally) | self.standard)
-            for tally in self._kerases()
+            for tally in self._keras_tallies()
             for key in journal.keys(tally.variables)
         }
 
@@ -114,7 +114,7 @@ class Aftermath:
         # So a bad loss leaves its scale alone. Spoiled state may be those very gradients.
         spoiled = self._caused_by(Kind.STATE)
         lowers_all = spoiled | (self._caused_by(Kind.LOSS) & self.standard)
-        for theirs in () if self.standard else self._kerases():
+        for theirs in () if self.standard else self._keras_tallies():
             theirs.halve(spoiled)
         for tally in self.ledger.counting:
             tally.count(

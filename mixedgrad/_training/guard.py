@@ -53,6 +53,7 @@ class Guard:
         ledger: Ledger,
         held: Callable[[], list[AnyTally]],
         metrics: Callable[[], list[Any]],
+        *,
         standard: bool,
     ) -> None:
         self.journal, self._ledger = journal.Journal(), ledger

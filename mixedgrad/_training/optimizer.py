@@ -169,7 +169,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def initial_scale(self) -> float:
         step = guard.current()
         if step is not None and step.journal.is_listening and self._scaled_by_hand is None:
-            self._scaled_by_hand = True  # Or why would the step ask?
+            # A step that reads the scale is taken to multiply its loss by it.
+            self._scaled_by_hand = True
         return self._initial_scale
 
     @initial_scale.setter

@@ -55,7 +55,7 @@ def is_guarded(model: keras.Model) -> bool:
     return bool(_half_dtypes(model)) and not _has_declined(model)
 
 
-def _in_place_of_kerases(old: keras.optimizers.LossScaleOptimizer) -> LossScaleOptimizer:
+def _in_place_of_keras_wrapper(old: keras.optimizers.LossScaleOptimizer) -> LossScaleOptimizer:
     new = LossScaleOptimizer(
         old.inner_optimizer, old.initial_scale, old.dynamic_growth_steps, name=old.name
     )
@@ -69,7 +69,7 @@ def _in_place_of_kerases(old: keras.optimizers.LossScaleOptimizer) -> LossScaleO
 def _replacement_for(model: keras.Model) -> LossScaleOptimizer | None:
     old = getattr(model, "optimizer", None)
     if type(old) is keras.optimizers.LossScaleOptimizer:  # A subclass has ways of its own.
-        return _in_place_of_kerases(old)
+        return _in_place_of_keras_wrapper(old)
     if not isinstance(old, Optimizer) or _is_wrapper(old):
         return None
     held = {id(each) for each in vars(model).values() if isinstance(each, Optimizer)}

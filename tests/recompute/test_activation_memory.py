@@ -14,7 +14,7 @@ from keras import layers
 
 import mixedgrad as mg
 from mixedgrad._recompute.plans import plan_of
-from mixedgrad._recompute.search import Search
+from mixedgrad._recompute.search import PriceSearch
 from mixedgrad._tf import rewiring
 from tests.recompute import reading
 from tests.support import STOCK_TAPE, assert_close, gradient, mlp, normal, relative_error, values
@@ -306,7 +306,7 @@ def test_a_kept_maximum_is_found_among_recomputed_values(monkeypatch):
         return tf.square(tf.reduce_max(tf.nn.softsign(x), 1))
 
     monkeypatch.setattr(rewiring, "clone", rounded_otherwise)
-    monkeypatch.setattr(Search, "cheapest", lambda self, _: only_the_largest(self._problem))
+    monkeypatch.setattr(PriceSearch, "cheapest", lambda self, _: only_the_largest(self._problem))
     x = normal(4, 64)
     found = tf.function(lambda x: gradient(loss, x, tape=FRUGAL))(x)
     assert_close(found, gradient(loss, x, tape=STOCK_TAPE), rtol=0.01)
