@@ -57,7 +57,13 @@ class JacobianPenalty(Penalty):
 class GradientPenalty(Penalty):
     """Adds strength · mean (‖g‖ - target)² in training; g is the summed output's input gradient.
 
-    With `target=0` on real data this is the R1 penalty, with a strength of half its gamma.
+    After Gulrajani et al. (2017), "Improved Training of Wasserstein GANs". With `target=0` on real
+    data this is the R1 penalty, with a strength of half its gamma.
+
+    >>> layer = GradientPenalty(keras.layers.Rescaling(2.0), 1.0)
+    >>> y = layer(tf.ones([8, 4]), training=True)
+    >>> float(layer.losses[0])  # ‖g‖ is 4.
+    9.0
 
     Args:
         layer: The layer or model to wrap. It should give logits: a softmax's sum is constant.
@@ -95,6 +101,11 @@ class GradientPenalty(Penalty):
 @keras.saving.register_keras_serializable("mixedgrad")
 class SpectralPenalty(Penalty):
     """Adds strength · ½ · mean s² in training, for the largest singular value s of each Jacobian.
+
+    >>> layer = SpectralPenalty(keras.layers.Rescaling([1.0, 4.0]), 1.0, iterations=10, seed=0)
+    >>> y = layer(tf.ones([8, 2]), training=True)
+    >>> round(float(layer.losses[0]), 3)
+    8.0
 
     Args:
         layer: The layer or model to wrap.

@@ -66,7 +66,10 @@ class RecordedCall:
             )
         outputs = _floats(choose_outputs(result))
         if not outputs:
-            raise ValueError(f"A penalty needs a float output. Received: {result!r:.200}.")
+            raise ValueError(
+                f"A penalty needs a float output. Received: {result!r:.200}. Wrap the layers that "
+                "give the scores, and take any argmax or threshold after."
+            )
         half = any(value.dtype == tf.float16 for value in (*chosen, *outputs))
         if half and runtime.stock_tape_is_recording() and not recorder.we_are_recording():
             warn_once(

@@ -58,7 +58,11 @@ def squared_jacobian_norm(
 
 @unconverted
 def gradient_norm(f: Callable[[Any], Any], x: Any) -> tf.Tensor:
-    """‖g‖ for each example, where g is the gradient of its summed output by its input."""
+    """‖g‖ for each example, where g is the gradient of its summed output by its input.
+
+    >>> gradient_norm(lambda x: x * [3.0, 4.0], tf.ones([1, 2])).numpy()
+    array([5.], dtype=float32)
+    """
     return _norms.root(_norms.squared_gradient_norm(_record(f, x)))
 
 
@@ -66,7 +70,12 @@ def gradient_norm(f: Callable[[Any], Any], x: Any) -> tf.Tensor:
 def spectral_norm(
     f: Callable[[Any], Any], x: Any, *, iterations: int = 3, seed: Any = None
 ) -> tf.Tensor:
-    """The largest singular value of each example's Jacobian, from below, by power iteration."""
+    """The largest singular value of each example's Jacobian, from below, by power iteration.
+
+    >>> norms = spectral_norm(lambda x: x * [1.0, 4.0], tf.ones([1, 2]), iterations=10, seed=0)
+    >>> round(float(norms[0]), 3)
+    4.0
+    """
     require_count("iterations", iterations)
     return _norms.root(_norms.squared_spectral_norm(_record(f, x), iterations, seed_pair(seed)))
 
@@ -82,7 +91,8 @@ def interpolate(real: Any, fake: Any, *, seed: Any = None) -> tf.Tensor:
     ):
         raise ValueError(
             "interpolate needs two float batches of the same shape. Received: "
-            f"{real.dtype.name} {real.shape} and {fake.dtype.name} {fake.shape}."
+            f"{real.dtype.name} {real.shape} and {fake.dtype.name} {fake.shape}. Cast them to "
+            "a float dtype, and generate one fake for each real example."
         )
     shape = [tf.shape(real)[0], *[1] * (real.shape.rank - 1)]
     share = tf.random.stateless_uniform(shape, seed_pair(seed), dtype=real.dtype)

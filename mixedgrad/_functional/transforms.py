@@ -98,7 +98,12 @@ def grad(f: Function, argnums: ArgNums = 0, *, has_aux: bool = False) -> Functio
 
 @unconverted
 def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:
-    """Returns `f(*primals)` and its pullback, which maps a cotangent to a tuple like `primals`."""
+    """Returns `f(*primals)` and its pullback, which maps a cotangent to a tuple like `primals`.
+
+    >>> y, pullback = vjp(tf.square, tf.constant([1.0, 2.0]))
+    >>> pullback(tf.constant([1.0, 10.0]))[0].numpy().tolist()
+    [2.0, 40.0]
+    """
     require_function(f)
     tape, result, sources = record_call(f, primals, range(len(primals)), persistent=True)
     result = as_tensors(result)
@@ -153,6 +158,10 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
     """Returns `f(*primals)` and its derivative along `tangents`.
 
     An integer primal takes a `None` or zero tangent, and an integer output gets a zero one.
+
+    >>> y, slope = jvp(lambda a, b: a * b, (2.0, 3.0), (1.0, 0.0))
+    >>> float(slope)
+    3.0
     """
     require_function(f)
     _require_tuples(primals, tangents)
@@ -176,7 +185,11 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
 
 @unconverted
 def hvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...]:
-    """The Hessian of the scalar function `f` times `tangents`, as a tuple like `primals`."""
+    """The Hessian of the scalar function `f` times `tangents`, as a tuple like `primals`.
+
+    >>> [float(each) for each in hvp(lambda a, b: a * a * b, (2.0, 3.0), (1.0, 0.0))]
+    [6.0, 4.0]
+    """
     _require_tuples(primals, tangents)
     # The Hessian is symmetric, so this is the gradient's pullback, which custom rules also allow.
     positions = tuple(range(len(primals)))
@@ -198,6 +211,9 @@ def jacobian(
 
     Its result has the structure of `f`'s output, and in place of each tensor the structure of the
     chosen arguments. `mode` and `max_bytes` are as for `GradientTape.jacobian`.
+
+    >>> jacobian(tf.square)(tf.constant([1.0, 2.0])).numpy().tolist()
+    [[2.0, 0.0], [0.0, 4.0]]
     """
     require_function(f)
     Request.checked(mode=mode, max_bytes=max_bytes)
@@ -217,7 +233,11 @@ def jacobian(
 def hessian(
     f: Function, argnums: ArgNums = 0, *, mode: str = "auto", max_bytes: int | None = None
 ) -> Function:
-    """A function that computes the Hessian of `f`: the `jacobian` of its `jacobian`."""
+    """A function that computes the Hessian of `f`: the `jacobian` of its `jacobian`.
+
+    >>> hessian(lambda x: x[0] * x[0] * x[1])(tf.constant([2.0, 3.0])).numpy().tolist()
+    [[6.0, 4.0], [4.0, 0.0]]
+    """
     first = jacobian(f, argnums, max_bytes=max_bytes)
     return jacobian(first, argnums, mode=mode, max_bytes=max_bytes)
 
@@ -227,6 +247,10 @@ def per_example_gradients(
     loss_fn: Function, sources: Any, *batch: Any, max_bytes: int | None = None
 ) -> Any:
     """Each example's gradient, shaped like `sources` with a leading batch axis.
+
+    >>> w = tf.Variable(1.0)
+    >>> per_example_gradients(lambda x: w * x[0], w, tf.constant([2.0, 5.0])).numpy().tolist()
+    [2.0, 5.0]
 
     Args:
         loss_fn: Takes `*batch`, cut down to a batch of one example, and returns its loss.
