@@ -34,8 +34,9 @@ class _OfLayer(Wrapper):
 class Derivative(_OfLayer):
     """Returns derivatives of the wrapped layer by its input, in training and in inference.
 
-    >>> Derivative(keras.layers.Dense(3), "jacobian")(tf.ones([4, 2])).shape
-    TensorShape([4, 3, 2])
+    Examples:
+        >>> Derivative(keras.layers.Dense(3), "jacobian")(tf.ones([4, 2])).shape
+        TensorShape([4, 3, 2])
 
     Args:
         layer: A layer or model with one output, kept as `.layer`. It may have several inputs.
@@ -89,9 +90,10 @@ class Derivative(_OfLayer):
 class Partials(_OfLayer):
     """Returns a tuple of the wrapped layer's partial derivatives, in training and in inference.
 
-    >>> u, u_t, u_xxx = Partials(keras.layers.Dense(1), [(), (1,), (0, 0, 0)])(tf.ones([4, 2]))
-    >>> u_xxx.shape
-    TensorShape([4, 1])
+    Examples:
+        >>> u, u_t, u_xxx = Partials(keras.layers.Dense(1), [(), (1,), (0, 0, 0)])(tf.ones([4, 2]))
+        >>> u_xxx.shape
+        TensorShape([4, 1])
 
     Args:
         layer: A layer or model with one output, kept as `.layer`. It may have several inputs.

@@ -18,10 +18,11 @@ class JacobianPenalty(Penalty):
 
     After Hoffman, Roberts and Yaida (2019), "Robust Learning with Jacobian Regularization".
 
-    >>> layer = JacobianPenalty(keras.layers.Rescaling(2.0), 1.0, projections=None)
-    >>> y = layer(tf.ones([4, 3]), training=True)
-    >>> float(layer.losses[0])
-    6.0
+    Examples:
+        >>> layer = JacobianPenalty(keras.layers.Rescaling(2.0), 1.0, projections=None)
+        >>> y = layer(tf.ones([4, 3]), training=True)
+        >>> float(layer.losses[0])
+        6.0
 
     Args:
         layer: The layer or model to wrap, kept as `.layer`. Its output is returned unchanged.
@@ -60,10 +61,11 @@ class GradientPenalty(Penalty):
     After Gulrajani et al. (2017), "Improved Training of Wasserstein GANs". With `target=0` on real
     data this is the R1 penalty, with a strength of half its gamma.
 
-    >>> layer = GradientPenalty(keras.layers.Rescaling(2.0), 1.0)
-    >>> y = layer(tf.ones([8, 4]), training=True)
-    >>> float(layer.losses[0])  # ‖g‖ is 4.
-    9.0
+    Examples:
+        >>> layer = GradientPenalty(keras.layers.Rescaling(2.0), 1.0)
+        >>> y = layer(tf.ones([8, 4]), training=True)
+        >>> float(layer.losses[0])  # ‖g‖ is 4.
+        9.0
 
     Args:
         layer: The layer or model to wrap. It should give logits: a softmax's sum is constant.
@@ -102,10 +104,11 @@ class GradientPenalty(Penalty):
 class SpectralPenalty(Penalty):
     """Adds strength · ½ · mean s² in training, for the largest singular value s of each Jacobian.
 
-    >>> layer = SpectralPenalty(keras.layers.Rescaling([1.0, 4.0]), 1.0, iterations=10, seed=0)
-    >>> y = layer(tf.ones([8, 2]), training=True)
-    >>> round(float(layer.losses[0]), 3)
-    8.0
+    Examples:
+        >>> layer = SpectralPenalty(keras.layers.Rescaling([1.0, 4.0]), 1.0, iterations=10, seed=0)
+        >>> y = layer(tf.ones([8, 2]), training=True)
+        >>> round(float(layer.losses[0]), 3)
+        8.0
 
     Args:
         layer: The layer or model to wrap.

@@ -84,12 +84,13 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
     In half precision it sums in float32 and rounds once, so gradients neither stall nor
     underflow on the way back. Sources may be tensors, variables, Keras variables or wrappers.
 
-    >>> x = tf.constant(3.0)
-    >>> with GradientTape() as tape:
-    ...     tape.watch(x)
-    ...     y = x * x
-    >>> float(tape.gradient(y, x))
-    6.0
+    Examples:
+        >>> x = tf.constant(3.0)
+        >>> with GradientTape() as tape:
+        ...     tape.watch(x)
+        ...     y = x * x
+        >>> float(tape.gradient(y, x))
+        6.0
 
     Args:
         persistent: Whether the tape can be used more than once.

@@ -47,8 +47,9 @@ def squared_jacobian_norm(
     unbiased estimate C/n · Σ‖vᵀJ‖² of Hoffman, Roberts and Yaida (2019), "Robust Learning with
     Jacobian Regularization".
 
-    >>> squared_jacobian_norm(lambda x: 3 * x, tf.ones([1, 2])).numpy()
-    array([18.], dtype=float32)
+    Examples:
+        >>> squared_jacobian_norm(lambda x: 3 * x, tf.ones([1, 2])).numpy()
+        array([18.], dtype=float32)
     """
     if projections is None:
         return _norms.squared_jacobian_norm(_record(f, x), None, None)
@@ -60,8 +61,9 @@ def squared_jacobian_norm(
 def gradient_norm(f: Callable[[Any], Any], x: Any) -> tf.Tensor:
     """‖g‖ for each example, where g is the gradient of its summed output by its input.
 
-    >>> gradient_norm(lambda x: x * [3.0, 4.0], tf.ones([1, 2])).numpy()
-    array([5.], dtype=float32)
+    Examples:
+        >>> gradient_norm(lambda x: x * [3.0, 4.0], tf.ones([1, 2])).numpy()
+        array([5.], dtype=float32)
     """
     return _norms.root(_norms.squared_gradient_norm(_record(f, x)))
 
@@ -72,9 +74,10 @@ def spectral_norm(
 ) -> tf.Tensor:
     """The largest singular value of each example's Jacobian, from below, by power iteration.
 
-    >>> norms = spectral_norm(lambda x: x * [1.0, 4.0], tf.ones([1, 2]), iterations=10, seed=0)
-    >>> round(float(norms[0]), 3)
-    4.0
+    Examples:
+        >>> norms = spectral_norm(lambda x: x * [1.0, 4.0], tf.ones([1, 2]), iterations=10, seed=0)
+        >>> round(float(norms[0]), 3)
+        4.0
     """
     require_count("iterations", iterations)
     return _norms.root(_norms.squared_spectral_norm(_record(f, x), iterations, seed_pair(seed)))

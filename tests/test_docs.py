@@ -48,3 +48,12 @@ def test_docstring_examples_run():
     assert (
         sum(result.failed for result in results) == 0 < sum(result.attempted for result in results)
     )
+
+
+def test_docstring_examples_stand_in_a_section():
+    """Anywhere else, Markdown takes `>>>` for block quotes, and the site shows no code."""
+    files = [*ROOT.glob("mixedgrad/**/*.py"), *ROOT.glob("layers/*.py")]
+    paragraphs = [each for file in files for each in file.read_text("utf-8").split("\n\n")]
+    examples = [each for each in paragraphs if ">>> " in each]
+    assert examples
+    assert [each for each in examples if not each.lstrip().startswith("Examples:")] == []

@@ -80,7 +80,8 @@ def check_gradients(f: Callable[..., Any], args: Sequence[Any], *, order: int = 
 
     The floats in `args` are converted to float64, and `f` must be deterministic and compute in it.
 
-    >>> check_gradients(tf.sin, (tf.constant([0.5, 1.0]),))
+    Examples:
+        >>> check_gradients(tf.sin, (tf.constant([0.5, 1.0]),))
 
     Raises:
         AssertionError: A derivative doesn't match. The message names its order and input.

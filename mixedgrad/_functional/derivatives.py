@@ -222,9 +222,10 @@ def derivatives(
     Derivatives have `x`'s dtype. A Laplacian is carried forward through `f`'s ops, together with
     the Jacobian (Li et al., 2023).
 
-    >>> x = tf.constant([[1.0, 2.0]])
-    >>> derivatives(lambda x: tf.reduce_sum(x**3, 1), x, "laplacian").numpy()
-    array([18.], dtype=float32)
+    Examples:
+        >>> x = tf.constant([[1.0, 2.0]])
+        >>> derivatives(lambda x: tf.reduce_sum(x**3, 1), x, "laplacian").numpy()
+        array([18.], dtype=float32)
 
     Args:
         f: A function or layer from a batch to a batch, whose examples don't interact.

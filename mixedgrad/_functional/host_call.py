@@ -132,7 +132,9 @@ def host_call(
 ) -> Any:
     """Runs `fn(*args)` as ordinary Python, even from inside a `tf.function`, and differentiably.
 
-    >>> y = host_call(np.sin, tf.zeros(2), result_spec=tf.zeros(2), vjp=lambda c, x: c * np.cos(x))
+    Examples:
+        >>> x = tf.zeros(2)
+        >>> y = host_call(np.sin, x, result_spec=x, vjp=lambda c, x: c * np.cos(x))
 
     Args:
         fn: A function of its arguments alone: the backward pass may call it again. Without `vjp`

@@ -77,10 +77,11 @@ def partials(
     It carries a Taylor series through `f`'s ops (Griewank and Walther, 2008, chapter 13), so the
     cost is polynomial in the order, where that of nested tapes is exponential.
 
-    >>> x, t = tf.constant([[2.0]]), tf.constant([[3.0]])
-    >>> found = partials(lambda p: p[0] ** 4 * p[1], (x, t), [(1,), (0, 0, 0), (0, 1)])
-    >>> print(*(each.numpy().item() for each in found))
-    16.0 144.0 32.0
+    Examples:
+        >>> x, t = tf.constant([[2.0]]), tf.constant([[3.0]])
+        >>> found = partials(lambda p: p[0] ** 4 * p[1], (x, t), [(1,), (0, 0, 0), (0, 1)])
+        >>> print(*(each.numpy().item() for each in found))
+        16.0 144.0 32.0
 
     Args:
         f: A function or layer from a batch to a batch, whose examples don't interact.

@@ -76,8 +76,9 @@ def value_and_grad(f: Function, argnums: ArgNums = 0, *, has_aux: bool = False) 
 def grad(f: Function, argnums: ArgNums = 0, *, has_aux: bool = False) -> Function:
     """A function that computes the gradient of the scalar function `f`.
 
-    >>> float(grad(grad(lambda x: x**3))(2.0))
-    12.0
+    Examples:
+        >>> float(grad(grad(lambda x: x**3))(2.0))
+        12.0
 
     Args:
         f: Takes nested structures of tensors, variables or wrappers, and returns a scalar.
@@ -100,9 +101,10 @@ def grad(f: Function, argnums: ArgNums = 0, *, has_aux: bool = False) -> Functio
 def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:
     """Returns `f(*primals)` and its pullback, which maps a cotangent to a tuple like `primals`.
 
-    >>> y, pullback = vjp(tf.square, tf.constant([1.0, 2.0]))
-    >>> pullback(tf.constant([1.0, 10.0]))[0].numpy().tolist()
-    [2.0, 40.0]
+    Examples:
+        >>> y, pullback = vjp(tf.square, tf.constant([1.0, 2.0]))
+        >>> pullback(tf.constant([1.0, 10.0]))[0].numpy().tolist()
+        [2.0, 40.0]
     """
     require_function(f)
     tape, result, sources = record_call(f, primals, range(len(primals)), persistent=True)
@@ -159,9 +161,10 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
 
     An integer primal takes a `None` or zero tangent, and an integer output gets a zero one.
 
-    >>> y, slope = jvp(lambda a, b: a * b, (2.0, 3.0), (1.0, 0.0))
-    >>> float(slope)
-    3.0
+    Examples:
+        >>> y, slope = jvp(lambda a, b: a * b, (2.0, 3.0), (1.0, 0.0))
+        >>> float(slope)
+        3.0
     """
     require_function(f)
     _require_tuples(primals, tangents)
@@ -187,8 +190,9 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
 def hvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...]:
     """The Hessian of the scalar function `f` times `tangents`, as a tuple like `primals`.
 
-    >>> [float(each) for each in hvp(lambda a, b: a * a * b, (2.0, 3.0), (1.0, 0.0))]
-    [6.0, 4.0]
+    Examples:
+        >>> [float(each) for each in hvp(lambda a, b: a * a * b, (2.0, 3.0), (1.0, 0.0))]
+        [6.0, 4.0]
     """
     _require_tuples(primals, tangents)
     # The Hessian is symmetric, so this is the gradient's pullback, which custom rules also allow.
@@ -212,8 +216,9 @@ def jacobian(
     Its result has the structure of `f`'s output, and in place of each tensor the structure of the
     chosen arguments. `mode` and `max_bytes` are as for `GradientTape.jacobian`.
 
-    >>> jacobian(tf.square)(tf.constant([1.0, 2.0])).numpy().tolist()
-    [[2.0, 0.0], [0.0, 4.0]]
+    Examples:
+        >>> jacobian(tf.square)(tf.constant([1.0, 2.0])).numpy().tolist()
+        [[2.0, 0.0], [0.0, 4.0]]
     """
     require_function(f)
     Request.checked(mode=mode, max_bytes=max_bytes)
@@ -235,8 +240,9 @@ def hessian(
 ) -> Function:
     """A function that computes the Hessian of `f`: the `jacobian` of its `jacobian`.
 
-    >>> hessian(lambda x: x[0] * x[0] * x[1])(tf.constant([2.0, 3.0])).numpy().tolist()
-    [[6.0, 4.0], [4.0, 0.0]]
+    Examples:
+        >>> hessian(lambda x: x[0] * x[0] * x[1])(tf.constant([2.0, 3.0])).numpy().tolist()
+        [[6.0, 4.0], [4.0, 0.0]]
     """
     first = jacobian(f, argnums, max_bytes=max_bytes)
     return jacobian(first, argnums, mode=mode, max_bytes=max_bytes)
@@ -248,9 +254,10 @@ def per_example_gradients(
 ) -> Any:
     """Each example's gradient, shaped like `sources` with a leading batch axis.
 
-    >>> w = tf.Variable(1.0)
-    >>> per_example_gradients(lambda x: w * x[0], w, tf.constant([2.0, 5.0])).numpy().tolist()
-    [2.0, 5.0]
+    Examples:
+        >>> w = tf.Variable(1.0)
+        >>> per_example_gradients(lambda x: w * x[0], w, tf.constant([2.0, 5.0])).numpy().tolist()
+        [2.0, 5.0]
 
     Args:
         loss_fn: Takes `*batch`, cut down to a batch of one example, and returns its loss.

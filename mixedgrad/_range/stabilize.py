@@ -142,15 +142,16 @@ def stabilize(model: keras.Model, x: Any, y: Any = None, *, sample_weight: Any =
     The repair is made in place and checked. It holds in every way of running the model, and in
     `.keras` files and exported SavedModels. No weight and no optimizer state changes.
 
-    >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(
-    ...     lambda x: tf.norm(x, axis=1), dtype="mixed_float16", name="norm")], name="lengths")
-    >>> x = tf.constant([[300.0, 400.0]])
-    >>> print(model(x).numpy())
-    [inf]
-    >>> stabilize(model, x).layers
-    ['lengths/norm']
-    >>> print(model(x).numpy())
-    [500.]
+    Examples:
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(
+        ...     lambda x: tf.norm(x, axis=1), dtype="mixed_float16", name="norm")], name="lengths")
+        >>> x = tf.constant([[300.0, 400.0]])
+        >>> print(model(x).numpy())
+        [inf]
+        >>> stabilize(model, x).layers
+        ['lengths/norm']
+        >>> print(model(x).numpy())
+        [500.]
 
     Args:
         model: A built model under a float16 policy. Give the outermost one that you will run.

@@ -61,13 +61,14 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     replicas, is inf or NaN. Variables that are themselves float16 or bfloat16 are updated through
     float32 master copies. The inner optimizer's attributes and methods work through the wrapper.
 
-    >>> optimizer = LossScaleOptimizer(keras.optimizers.SGD(0.5))
-    >>> w = keras.Variable(1.0)
-    >>> with mixedgrad.GradientTape() as tape:
-    ...     loss = optimizer.scale_loss(w * w)
-    >>> optimizer.apply(tape.gradient(loss, [w]), [w])
-    >>> float(w.numpy())
-    0.0
+    Examples:
+        >>> optimizer = LossScaleOptimizer(keras.optimizers.SGD(0.5))
+        >>> w = keras.Variable(1.0)
+        >>> with mixedgrad.GradientTape() as tape:
+        ...     loss = optimizer.scale_loss(w * w)
+        >>> optimizer.apply(tape.gradient(loss, [w]), [w])
+        >>> float(w.numpy())
+        0.0
 
     Args:
         inner_optimizer: The optimizer that makes the updates.
