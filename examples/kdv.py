@@ -56,7 +56,10 @@ def train(policy: str) -> keras.Model:
         steps_per_execution=min(100, args.steps),
         jit_compile=True,
     )
-    mg.attach(model).fit(tf.data.Dataset.range(args.steps).map(sample), shuffle=False)
+    options = tf.data.Options()
+    options.autotune.enabled = False  # With it, `fit` can idle after its last step.
+    data = tf.data.Dataset.range(args.steps).map(sample).with_options(options)
+    mg.attach(model).fit(data, shuffle=False)
     return wave
 
 

@@ -14,7 +14,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--steps", type=int, default=8000)
 parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("out"))
 args = parser.parse_args()
-BATCH = 256
+BATCH = 64
 
 
 def solution(points: tf.Tensor) -> tf.Tensor:
@@ -49,7 +49,10 @@ def train(policy: str) -> keras.Model:
         steps_per_execution=min(50, args.steps),
         jit_compile=True,
     )
-    mg.attach(model).fit(tf.data.Dataset.range(args.steps).map(sample), shuffle=False)
+    options = tf.data.Options()
+    options.autotune.enabled = False  # With it, `fit` can idle after its last step.
+    data = tf.data.Dataset.range(args.steps).map(sample).with_options(options)
+    mg.attach(model).fit(data, shuffle=False)
     return u
 
 
