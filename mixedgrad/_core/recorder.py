@@ -40,6 +40,12 @@ def anyone_is_recording() -> bool:
     return we_are_recording() or runtime.stock_tape_is_recording()
 
 
+def tracking_test() -> Callable[[tf.Tensor], bool]:
+    """Tells whether an open tape follows a tensor that has been made by now."""
+    snapshots = [record.snapshot() for record in thread.records]
+    return lambda tensor: any(each.key(tensor) in each.tracked for each in snapshots)
+
+
 def eager_records() -> list[Record]:
     """The open tapes that would record an eager op now."""
     stopped = runtime.recording_is_stopped()

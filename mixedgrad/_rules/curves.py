@@ -3,12 +3,13 @@
 A *curve* is a smooth function of one half tensor's elements. On the accelerator's path its slope
 comes from that tensor alone, so nothing in between is kept. Under XLA the slope is computed again
 in the backward kernel. Elsewhere each op would be a pass over memory, so the slope is looked up: a
-half dtype has only 65,536 values.
+half dtype has only 65,536 values. That is also how the shortcut is proved: a curve is fused only if
+its slope is finite and modest at every one of them.
 """
 
 import dataclasses
 import functools
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,8 @@ from mixedgrad._rules.walker import Adjoint
 from mixedgrad._tf import graphs, op_defs, xla
 
 _MOST_OPS = 32
+# A float16 cotangent is scaled by the steepest slope in its tensor, which costs the others range.
+_STEEPEST = 2.0**6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,20 +75,23 @@ def _value(op_type: str, operands: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
 
 
 def _chained(slope: Any, point: Point, inner: tf.Tensor) -> tf.Tensor:
-    factor = slope(point) if callable(slope) else float(slope)
-    return factor(inner) if callable(factor) else factor * inner
-
-
-def _number(tensor: tf.Tensor) -> float | None:
-    value = tf.get_static_value(tensor) if tensor.shape.rank == 0 else None
-    return None if value is None else float(value)
+    """As in the backward walk, a saturated outer op wins over an inner one that overflowed."""
+    if not callable(slope):
+        return float(slope) * inner
+    factor = slope(point)
+    return factor(inner) if callable(factor) else guarded(factor, inner)
 
 
 class Finder:
-    """Follows a graph's nodes in order, and notes which results are curves of which tensor."""
+    """Follows a graph's nodes in order, and notes which results are curves of which tensor.
 
-    def __init__(self, sources: Container[int]) -> None:
-        self._sources = sources
+    `number_in` gives the value of a scalar that is a constant to every tape.
+    """
+
+    def __init__(
+        self, sources: Container[int], number_in: Callable[[tf.Tensor], float | None]
+    ) -> None:
+        self._sources, self._number_in = sources, number_in
         self._found: dict[int, tuple[Curve, int, tf.Tensor]] = {}
 
     def fused(self, node: Node, needs: Sequence[bool]) -> tuple[Node, list[bool]] | None:
@@ -102,7 +108,7 @@ class Finder:
                 curve, root, start = self._found.get(key, (Curve(), key, tensor))
                 roots[root] = start
                 operands.append(curve)
-            elif (number := _number(tensor)) is not None:
+            elif (number := self._number_in(tensor)) is not None:
                 operands.append(number)
             else:
                 return None
@@ -114,7 +120,7 @@ class Finder:
         curve, ((root, start),) = Curve(node.type, tuple(operands), length, costly), roots.items()
         if node.output_keys[0] not in self._sources:  # Nothing may bypass a source.
             self._found[node.output_keys[0]] = curve, root, start
-        if not costly:
+        if not (costly and _is_gentle(curve, start.dtype)):
             return None
         whole = Node("Curve", [root], node.output_keys, [start], node.outputs, attrs=(curve,))
         return dataclasses.replace(whole, layer=node.layer), [True]
@@ -127,12 +133,20 @@ def _table(curve: Curve, dtype: tf.DType, result: tf.DType) -> np.ndarray:
         return cast(curve.slope(tf.constant(every_value)), result).numpy()
 
 
+def _is_gentle(curve: Curve, dtype: tf.DType) -> bool:
+    if not tf.compat.v1.executing_eagerly_outside_functions():  # No table can be computed.
+        return False
+    exponent_bits = 0x7C00 if dtype == tf.float16 else 0x7F80
+    is_finite = np.arange(2**16) & exponent_bits != exponent_bits
+    return bool(np.all(np.abs(_table(curve, dtype, tf.float32)[is_finite]) <= _STEEPEST))
+
+
 def _slope(op: Op, dtype: tf.DType, after: tf.Tensor) -> tf.Tensor:
     (curve,), (x,) = op.node.attrs, op.inputs
     if xla.is_available():
         # Without the barrier, XLA computes the slope in the forward kernel and stores it.
         value = cast(curve.slope(xla.stored(x)), dtype)
-    elif tf.compat.v1.executing_eagerly_outside_functions() and not graphs.will_be_vectorized():
+    elif not graphs.will_be_vectorized():
         with tf.control_dependencies([after]):  # As in `Op.widened`.
             bits = tf.bitcast(x, tf.uint16)
         key = curve, x.dtype, dtype

@@ -18,7 +18,7 @@ from mixedgrad._dtypes import DIFFERENTIABLE, cast, widen
 from mixedgrad._rules.node import Node
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.walker import Adjoint, Walker
-from mixedgrad._tf import graphs, runtime, xla
+from mixedgrad._tf import composites, graphs, runtime, xla
 
 
 class Primitive(Protocol):
@@ -34,9 +34,6 @@ class Announcement:
     primitive: Primitive
 
 
-_primitives: dict[str, Primitive] = {}
-
-
 def declared(
     value: tf.Tensor, primitive: Primitive, inputs: Sequence[tf.Tensor], walker: Walker
 ) -> tf.Tensor:
@@ -49,35 +46,45 @@ def declared(
     name, graph = f"Mixedgrad-{uuid.uuid4().hex}", graphs.current_graph()
     with graph.gradient_override_map({"IdentityN": name}):
         result = tf.identity_n([value, *inputs])[0]
-    _primitives[name] = primitive
-    tf.RegisterGradient(name)(
-        _stock_rule(primitive, walker.plain(), weakref.ref(graph), result.op.name)
-    )
+    rule = _rules[name] = _StockRule(primitive, walker.plain(), weakref.ref(graph), result.op.name)
+    composites.register_gradient_for(graph, name, rule)
     return result
 
 
-def _stock_rule(
-    primitive: Primitive, walker: Walker, graph: Callable[[], Any], op_name: str
-) -> Callable[..., list[Adjoint]]:
-    @tf.autograph.experimental.do_not_convert
-    def pull_back(given: tf.Operation | None, cotangent: tf.Tensor, *_: Any) -> list[Adjoint]:
+@dataclasses.dataclass(frozen=True, eq=False)
+class _StockRule:
+    """What TensorFlow's gradient registry holds for one declared value."""
+
+    primitive: Primitive
+    walker: Walker
+    graph: Callable[[], Any]
+    op_name: str
+
+    def __call__(self, given: tf.Operation | None, cotangent: tf.Tensor, *_: Any) -> list[Adjoint]:
         # `tf.saved_model.save` traces each rule without saying for which op.
-        op = graph().get_operation_by_name(op_name) if given is None else given
+        op = self.graph().get_operation_by_name(self.op_name) if given is None else given
         inputs = list(op.inputs)[1:]
-        node = Node("Declared", (), (), inputs, op.outputs[:1], attrs=(primitive,))
-        view = Op(node, [True] * len(inputs), walker)
-        adjoints = primitive.pull_back(view, widen(tf.convert_to_tensor(cotangent)))
+        node = Node("Declared", (), (), inputs, op.outputs[:1], attrs=(self.primitive,))
+        view = Op(node, [True] * len(inputs), self.walker)
+        adjoints = self.primitive.pull_back(view, widen(tf.convert_to_tensor(cotangent)))
         return [None, *(cast(each, x.dtype) for each, x in zip(adjoints, inputs, strict=True))]
 
-    return pull_back
+
+_rules: weakref.WeakValueDictionary[str, _StockRule] = weakref.WeakValueDictionary()
+
+
+def is_declared(name: str) -> bool:
+    return name in _rules
 
 
 def node_in_graph(node: Node, name: str) -> Node | None:
     """The node that an `IdentityN` stands for, if `declared` made it."""
-    if name not in _primitives:
+    if not is_declared(name):
         return None
     keys = node.input_keys[1:], node.output_keys[:1]
-    return Node("Declared", *keys, node.inputs[1:], node.outputs[:1], attrs=(_primitives[name],))
+    return Node(
+        "Declared", *keys, node.inputs[1:], node.outputs[:1], attrs=(_rules[name].primitive,)
+    )
 
 
 def pull_back(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:

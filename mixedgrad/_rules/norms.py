@@ -15,6 +15,7 @@ from mixedgrad._rules.broadcasting import broadcast_axes
 from mixedgrad._rules.declared import stored
 from mixedgrad._rules.kernels import kernels_for
 from mixedgrad._rules.op import Op
+from mixedgrad._rules.products import guarded
 from mixedgrad._rules.scaled import Bounds, Scaled, times
 from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, dims_of, shape_of, size_of
@@ -81,10 +82,12 @@ def pull_back_scaled(op: Op, cotangent: Scaled) -> list[Adjoint]:
     else:
         inner, bounds = times(first.given(rectified=norm.rectified), weight), None
         level, tilt = (
-            tf.reduce_sum(t, norm.axes, keepdims=True) for t in (inner, inner * first.normed())
+            tf.reduce_sum(each, norm.axes, keepdims=True)
+            for each in (inner, guarded(inner, first.normed()))
         )
-    by_x = times(second.given(rectified=norm.rectified), weight) - second.normed() * (tilt / count)
-    by_x = gain * (by_x if norm.mean is None else by_x - level / count)
+    by_x = times(second.given(rectified=norm.rectified), weight)
+    by_x -= guarded(tilt / count, second.normed())
+    by_x = guarded(by_x if norm.mean is None else by_x - level / count, gain)
 
     adjoints: list[Adjoint] = [None] * len(op.inputs)
     adjoints[0] = Scaled(by_x, cotangent.unit, cotangent.kernels, bounds=bounds)
@@ -97,7 +100,7 @@ def pull_back_scaled(op: Op, cotangent: Scaled) -> list[Adjoint]:
         else:
             third = dataclasses.replace(terms, x=widen(stored(half, op.walker)))
             parts = third.given(rectified=norm.rectified)
-            parts = parts * third.normed() if is_scale else parts
+            parts = guarded(parts, third.normed()) if is_scale else parts
         total = times(tf.reduce_sum(parts, axes), cotangent.unit)
         adjoints[index] = tf.reshape(total, as_vector(shape_of(op.inputs[index])))
     return adjoints
@@ -116,10 +119,10 @@ def _sums_and_bounds(op: Op, terms: _Terms, gain: tf.Tensor) -> tuple[Any, Any, 
             tf.reduce_sum(tf.where([True, False], left, right), norm.axes, keepdims=True), 2, -1
         )
 
-    level, tilt = sums(given, given * paired.normed())
+    level, tilt = sums(given, guarded(given, paired.normed()))
     sizes, squares = sums(tf.abs(same), tf.square(same))
     # The normed values' mean size is at most 1, and the rule makes no vector longer.
     total = sizes + tf.abs(level) + tf.abs(tilt)
     peak = tf.minimum(total, tf.sqrt(squares + 2.0**-100))  # The squares may have underflowed.
-    peak, total = (tf.stop_gradient(tf.reduce_max(tf.abs(gain) * each)) for each in (peak, total))
+    peak, total = (tf.stop_gradient(tf.reduce_max(guarded(t, tf.abs(gain)))) for t in (peak, total))
     return level, tilt, Bounds(peak, total, norm.axes)

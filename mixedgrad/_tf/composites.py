@@ -88,6 +88,12 @@ def custom_backward(registered: Callable[..., Any] | None) -> Callable[..., Any]
     return _closure_of(getattr(registered, "held", lambda: registered)()).get("tape_grad_fn")
 
 
+def is_known_gradient(name: str) -> bool:
+    """Whether the rule under this name is one of those. A loaded op's rule may be missing."""
+    backward = custom_backward(_ops._gradient_registry._registry.get(name, {}).get("type"))
+    return backward is not None and known_custom_gradient(backward) is not None
+
+
 def checkpointed(decorated: Callable[..., Any]) -> Callable[..., Any] | None:
     """The user's function, if this is the custom gradient that `tf.recompute_grad` made of it."""
     is_ours = getattr(decorated, "__code__", None) in _custom.recompute_grad.__code__.co_consts
@@ -107,8 +113,22 @@ class _WeakRule:
     def __init__(self, rule: Callable[..., Any]) -> None:
         self.held: Callable[[], Any] = weakref.ref(rule)
 
+    @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any) -> Any:
         return self.held()(*args)
+
+
+def _register_weakly(name: str, rule: Callable[..., Any]) -> None:
+    registry = _ops._gradient_registry._registry
+    registry[name] = {"type": _WeakRule(rule), "location": None}
+    weakref.finalize(rule, registry.pop, name, None)
+
+
+def register_gradient_for(graph: tf.Graph, name: str, rule: Callable[..., Any]) -> None:
+    """For as long as `graph` lives, or a function around it, which may hold copies of its ops."""
+    for each in graphs.enclosing_graphs(graph)[:-1] or [graph]:
+        _keep(rule, each)
+    _register_weakly(name, rule)
 
 
 def release_custom_gradients_with(owner: tf.Graph, graph: tf.Graph) -> None:
@@ -123,10 +143,9 @@ def release_custom_gradients_with(owner: tf.Graph, graph: tf.Graph) -> None:
                 release_custom_gradients_with(owner, inner)
         name = graphs.overridden_gradient(op) if op.type == "IdentityN" else None
         rule = registry.get(name, {}).get("type")
-        if "tape_grad_fn" in _closure_of(rule):
+        if name and "tape_grad_fn" in _closure_of(rule):
             _keep(rule, owner)
-            registry[name]["type"] = _WeakRule(rule)
-            weakref.finalize(rule, registry.pop, name, None)
+            _register_weakly(name, rule)
 
 
 def host_body(op: tf.Operation) -> Callable[..., Any]:
