@@ -1,7 +1,8 @@
 """Activations.
 
-A half output rounds to 1 long before the slope is negligible (`1 - y**2` is 0 for a float16
-`tanh(5)`), so in half precision these work from the input.
+An output rounds to 1 long before the slope is negligible: `1 - y**2` is 0 for a float16 `tanh(5)`,
+and for a float32 `tanh(10)`. So slopes are computed from the input, and keep their relative
+accuracy in the tails.
 """
 
 import itertools
@@ -25,17 +26,20 @@ from mixedgrad._rules.products import guarded, guarded_both_ways, is_seen_finite
 from mixedgrad._rules.registry import Rerun, Rule, Saves, register
 from mixedgrad._rules.taylor import expanded, termwise
 
-_FROM_OUTPUT: dict[str, Any] = {"saves": Saves.OUTPUTS, "saves_in_half": Saves.INPUTS}
-
 
 def sigmoid_slope(x: tf.Tensor) -> tf.Tensor:
     """Accurate in both tails. `minimum` keeps every derivative right at 0, as `abs` would not."""
-    tail = tf.exp(tf.minimum(x, -x))
+    tail = tf.exp(tf.where(tf.math.real(x) > 0, -x, x) if x.dtype.is_complex else tf.minimum(x, -x))
     return tail / tf.square(1 + tail)
 
 
 def tanh_slope(x: tf.Tensor) -> tf.Tensor:
     return 4 * sigmoid_slope(2 * x)
+
+
+def _plain_tanh(x: tf.Tensor) -> tf.Tensor:
+    """In float64, `tf.tanh` brings a custom gradient."""
+    return tf.raw_ops.Tanh(x=x)
 
 
 def _tanh_from_result(y: tf.Tensor) -> Any:
@@ -44,28 +48,12 @@ def _tanh_from_result(y: tf.Tensor) -> Any:
     return 1 - tf.square(y)
 
 
-def _tanh(p: Point) -> Any:
-    return tanh_slope(p.x) if p.half else _tanh_from_result(p.result)
-
-
-def _sigmoid(p: Point) -> tf.Tensor:
-    return sigmoid_slope(p.x) if p.half else p.result * (1 - p.result)
-
-
 def _tanh_series(p: Point) -> expansions.Coefficients:
-    if p.half or p.op.type == "Tanh64":
-        return expansions.riccati(tanh_slope(p.x), -2 * tf.tanh(p.x), -1)
-    return expansions.riccati(1 - tf.square(p.result), -2 * p.result, -1)
+    return expansions.riccati(tanh_slope(p.x), -2 * _plain_tanh(p.x), -1)
 
 
 def _logistic_series(x: tf.Tensor) -> expansions.Coefficients:
-    return expansions.riccati(sigmoid_slope(x), -tf.tanh(x / 2), -1)
-
-
-def _sigmoid_series(p: Point) -> expansions.Coefficients:
-    return (
-        _logistic_series(p.x) if p.half else expansions.riccati(_sigmoid(p), 1 - 2 * p.result, -1)
-    )
+    return expansions.riccati(sigmoid_slope(x), -_plain_tanh(x / 2), -1)
 
 
 def _softsign_series(p: Point) -> expansions.Coefficients:
@@ -74,8 +62,13 @@ def _softsign_series(p: Point) -> expansions.Coefficients:
 
 
 _CURVE: dict[str, Any] = {"curve_inputs": 1, "costly": True}
-elementwise("Tanh", _tanh, **_FROM_OUTPUT, **_CURVE, taylor=expanded(_tanh_series))
-elementwise("Sigmoid", _sigmoid, **_FROM_OUTPUT, **_CURVE, taylor=expanded(_sigmoid_series))
+elementwise("Tanh", lambda p: tanh_slope(p.x), **_CURVE, taylor=expanded(_tanh_series))
+elementwise(
+    "Sigmoid",
+    lambda p: sigmoid_slope(p.x),
+    **_CURVE,
+    taylor=expanded(lambda p: _logistic_series(p.x)),
+)
 elementwise(
     "Softplus",
     lambda p: tf.sigmoid(p.x),
@@ -88,9 +81,7 @@ elementwise("Tanh64", lambda p: tanh_slope(p.x), batching=None, taylor=expanded(
 
 def _silu(p: Point) -> tf.Tensor:
     logits = p.x * p.y
-    gate = tf.sigmoid(logits)
-    # `1 - gate` loses the tail, but in float32 that is lost beside `gate` in any case.
-    return gate + logits * (sigmoid_slope(logits) if p.x.dtype == tf.float64 else gate * (1 - gate))
+    return tf.sigmoid(logits) + logits * sigmoid_slope(logits)
 
 
 def _silu_series(p: Point) -> expansions.Coefficients:
@@ -126,23 +117,24 @@ def _leaky(p: Point) -> Callable[[tf.Tensor], tf.Tensor]:
     return lambda vector: tf.raw_ops.LeakyReluGrad(gradients=vector, features=p.x, alpha=alpha)
 
 
+def _exp_below_zero(x: tf.Tensor) -> tf.Tensor:
+    """Finite on the other side too, for a stock tape that differentiates it."""
+    return tf.exp(tf.minimum(x, 0))
+
+
 def _elu(p: Point) -> tf.Tensor:
-    below = tf.exp(p.x) if p.half else p.result + 1
-    return tf.where((p.x if p.half else p.result) >= 0, tf.ones([], below.dtype), below)
+    return tf.where(p.x >= 0, tf.ones([], p.x.dtype), _exp_below_zero(p.x))
 
 
 def _selu(p: Point) -> tf.Tensor:
     scale, alpha = 1.0507009873554805, 1.6732632423543772
-    if p.half:
-        return tf.where(p.x >= 0, scale, scale * alpha * tf.exp(p.x))
-    return tf.where(p.result >= 0, tf.constant(scale, p.result.dtype), p.result + scale * alpha)
+    return tf.where(p.x >= 0, tf.constant(scale, p.x.dtype), scale * alpha * _exp_below_zero(p.x))
 
 
 def _exponential_below_zero(slope: Callable[[Point], tf.Tensor]) -> Rule:
     def series(p: Point) -> expansions.Coefficients:
         first = slope(p)
-        above = (p.x if p.half else p.result) >= 0
-        return expansions.integrated(first, expansions.periodic(unless(above)(first)))
+        return expansions.integrated(first, expansions.periodic(unless(p.x >= 0)(first)))
 
     return expanded(series)
 
@@ -152,8 +144,8 @@ _RECTIFIER: dict[str, Any] = {"saves": Saves.OUTPUTS, "taylor": termwise}
 elementwise("Relu", _rectifier(_raw.ReluGrad, math.inf), **_RECTIFIER, scaled=carrying.rectified)
 elementwise("Relu6", _rectifier(_raw.Relu6Grad, 6), **_RECTIFIER, scaled=carrying.selected)
 elementwise("LeakyRelu", _leaky, taylor=termwise)
-elementwise("Elu", _elu, **_FROM_OUTPUT, taylor=_exponential_below_zero(_elu))
-elementwise("Selu", _selu, **_FROM_OUTPUT, taylor=_exponential_below_zero(_selu))
+elementwise("Elu", _elu, taylor=_exponential_below_zero(_elu))
+elementwise("Selu", _selu, taylor=_exponential_below_zero(_selu))
 
 
 def _kernel_itself(p: Point) -> Callable[[tf.Tensor], tf.Tensor]:
@@ -182,9 +174,24 @@ elementwise(
 )
 
 
+def _row_sums(x: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(x, -1, keepdims=True)
+
+
+def _balanced(shares: tf.Tensor, vector: tf.Tensor) -> tf.Tensor:
+    """`vector`, less its sum split by `shares`.
+
+    Where a share is nearly 1, its own entry is lost to rounding. A second turn recovers it from
+    the others.
+    """
+    for _ in range(2):
+        vector -= guarded(_row_sums(vector), shares)
+    return vector
+
+
 def through_softmax(shares: tf.Tensor, vector: tf.Tensor) -> tf.Tensor:
     """The Jacobian is symmetric, so this serves both ways."""
-    return (vector - tf.reduce_sum(vector * shares, -1, keepdims=True)) * shares
+    return _balanced(shares, guarded(vector, shares))
 
 
 def _softmax_product(op: Op, vector: tf.Tensor) -> tf.Tensor:
@@ -192,12 +199,19 @@ def _softmax_product(op: Op, vector: tf.Tensor) -> tf.Tensor:
     if op.outputs[0].dtype in HALF:
         # Making the rounded probabilities sum to 1 again recovers the largest from the small ones,
         # and spares keeping the logits.
-        shares /= tf.reduce_sum(shares, -1, keepdims=True)
+        shares /= _row_sums(shares)
     return through_softmax(shares, vector)
 
 
 def _log_softmax_tangent(op: Op, tangent: tf.Tensor) -> tf.Tensor:
-    return tangent - tf.reduce_sum(tangent * tf.exp(op.widened().outputs[0]), -1, keepdims=True)
+    shares = tf.exp(op.widened().outputs[0])
+    for _ in range(2):  # As in `_balanced`.
+        tangent -= _row_sums(guarded(tangent, shares))
+    return tangent
+
+
+def _log_softmax_adjoint(op: Op, cotangent: tf.Tensor) -> tf.Tensor:
+    return _balanced(tf.exp(op.widened([cotangent]).outputs[0]), cotangent)
 
 
 register(
@@ -212,6 +226,7 @@ register(
 )
 register(
     "LogSoftmax",
+    pullback=_log_softmax_adjoint,
     forward=_log_softmax_tangent,
     taylor=taylor.log_softmax,
     saves=Saves.OUTPUTS,

@@ -9,11 +9,13 @@ from mixedgrad._rules import (
     batching,
     example_axis,
 )
+from mixedgrad._rules.elementwise import unless
 from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.linear import linear
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import Takes, register
 from mixedgrad._rules.stock import stock_in_float32
+from mixedgrad._rules.unused_rows import is_unused
 from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import shape_of
 
@@ -67,8 +69,15 @@ def _local_response(op: Op, x: tf.Tensor) -> tf.Tensor:
     return x * energy ** -op.get_attr("beta")
 
 
+def _local_response_kernel(op: Op, cotangent: tf.Tensor) -> tf.Tensor:
+    (adjoint,) = stock_in_float32(op, cotangent)
+    return unless(is_unused(cotangent))(adjoint)
+
+
 register(
-    "LRN", **equivalent(_local_response, first_order=stock_in_float32), axis=example_axis.per_image
+    "LRN",
+    **equivalent(_local_response, first_order=_local_response_kernel),
+    axis=example_axis.per_image,
 )
 
 

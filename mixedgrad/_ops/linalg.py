@@ -1,22 +1,23 @@
-"""Linear algebra beyond products. TensorFlow's rules serve for the rest."""
+"""Linear algebra beyond products and spectra."""
 
 from typing import Any
 
 import tensorflow as tf
 
+from mixedgrad._rules import example_axis
 from mixedgrad._rules.linear import multilinear
 from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Saves, Takes, register, rule
-from mixedgrad._rules.stock import stock_in_float32
+from mixedgrad._rules.registry import Saves, Takes, register
+from mixedgrad._rules.stock import stock
+from mixedgrad._rules.unused_rows import by_matrices
 from mixedgrad._rules.walker import Adjoint
 
-register("Cross", saves=Saves.INPUTS, forward=multilinear)
+register("Cross", saves=Saves.INPUTS, forward=multilinear, axis=example_axis.along_last_axes(1))
 
 
-@rule("Lu", takes=Takes.OPTIONAL, saves=Saves.OUTPUTS)
 def _lu(op: Op, cotangent: tf.Tensor, _: None) -> list[Adjoint]:
     """From d(PA) = dL U + L dU, with a unit diagonal in L."""
-    factors, order = op.widened([cotangent]).outputs
+    factors, order = op.outputs
 
     def upper(matrix: tf.Tensor) -> tf.Tensor:
         return tf.linalg.band_part(matrix, 0, -1)
@@ -33,23 +34,33 @@ def _lu(op: Op, cotangent: tf.Tensor, _: None) -> list[Adjoint]:
 
 
 # For complex matrices, TensorFlow's rules for these three lack a conjugate or the phase.
-@rule("MatrixDeterminant")
 def _determinant(op: Op, cotangent: tf.Tensor) -> Any:
     if not cotangent.dtype.is_complex:
-        return stock_in_float32(op, cotangent)
+        return stock(op, cotangent)
     factor = cotangent * tf.math.conj(op.outputs[0])
     return factor[..., None, None] * tf.linalg.inv(op.inputs[0], adjoint=True)
 
 
-@rule("LogMatrixDeterminant")
 def _log_determinant(op: Op, by_sign: tf.Tensor, by_logarithm: tf.Tensor) -> Any:
     if not by_sign.dtype.is_complex:
-        return stock_in_float32(op, by_sign, by_logarithm)
+        return stock(op, by_sign, by_logarithm)
     by_phase = tf.math.imag(by_sign * tf.math.conj(op.outputs[0]))
     factor = tf.complex(tf.math.real(by_logarithm), by_phase)
     return factor[..., None, None] * tf.linalg.inv(op.inputs[0], adjoint=True)
 
 
-@rule("MatrixSquareRoot")
 def _square_root(op: Op, cotangent: tf.Tensor) -> tf.Tensor:
-    return tf.math.conj(stock_in_float32(op, tf.math.conj(cotangent)))
+    return tf.math.conj(stock(op, tf.math.conj(cotangent)))
+
+
+_PULLBACKS: dict[str, Any] = {
+    "LogMatrixDeterminant": _log_determinant,
+    "MatrixDeterminant": _determinant,
+    "MatrixSquareRoot": _square_root,
+    **dict.fromkeys(
+        ("Cholesky", "MatrixInverse", "MatrixSolve", "MatrixTriangularSolve", "Qr"), stock
+    ),
+}
+for _name, _pullback in _PULLBACKS.items():
+    register(_name, pullback=by_matrices(_pullback), axis=example_axis.per_matrix)
+register("Lu", pullback=by_matrices(_lu), takes=Takes.OPTIONAL, axis=example_axis.per_matrix)

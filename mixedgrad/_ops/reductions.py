@@ -111,17 +111,28 @@ register(
     steep=steepness.always,
     remedy=ROOT,
 )
-register("L2Loss", forward=lambda op, tangent: tf.reduce_sum(tangent * op.widened().inputs[0]))
+register(
+    "L2Loss",
+    pullback=lambda op, cotangent: guarded(cotangent, op.widened([cotangent]).inputs[0]),
+    forward=lambda op, tangent: tf.reduce_sum(guarded(tangent, op.widened().inputs[0])),
+    saves=Saves.INPUTS,
+)
+
+
+def _other_factors(wide: Op) -> tf.Tensor:
+    """Conjugated. TensorFlow's rule multiplies running products, so it is right at zeros."""
+    return stock(wide, tf.ones_like(wide.outputs[0]))[0]
 
 
 def _product_tangent(op: Op, tangent: tf.Tensor, _: None) -> tf.Tensor:
-    wide = op.widened()
-    others = stock(wide, tf.ones_like(wide.outputs[0]))[0]
-    return _summed(op, guarded(tangent, tf.math.conj(others)))
+    return _summed(op, guarded(tangent, tf.math.conj(_other_factors(op.widened()))))
 
 
-# TensorFlow's rule multiplies running products, so it is as right at zeros as theirs is.
-register("Prod", forward=_product_tangent, axis=example_axis.reduction)
+@rule("Prod", forward=_product_tangent, axis=example_axis.reduction)
+def _product(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+    return [guarded(_spread(op, cotangent), _other_factors(op.widened([cotangent]))), None]
+
+
 register(
     "Cumsum", pullback=stock, saves=Saves.SHAPES, forward=linear, axis=example_axis.along_given_axis
 )

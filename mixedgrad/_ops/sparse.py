@@ -5,6 +5,7 @@ import tensorflow as tf
 from mixedgrad._dtypes import DIFFERENTIABLE
 from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.op import Op
+from mixedgrad._rules.products import guarded
 from mixedgrad._rules.registry import Saves, register, rule
 from mixedgrad._rules.stock import no_rule_error
 from mixedgrad._rules.walker import Adjoint
@@ -39,8 +40,8 @@ register(
 def _sparse_softmax(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     shares = op.widened([cotangent]).outputs[0]
     rows = tf.raw_ops.UniqueV2(x=op.inputs[0][:, :-1], axis=[0])[1]
-    means = tf.math.unsorted_segment_sum(shares * cotangent, rows, tf.size(rows))
-    return [None, shares * (cotangent - tf.gather(means, rows)), None]
+    means = tf.math.unsorted_segment_sum(guarded(cotangent, shares), rows, tf.size(rows))
+    return [None, guarded(cotangent - tf.gather(means, rows), shares), None]
 
 
 @rule("SparseSparseMaximum", "SparseSparseMinimum")

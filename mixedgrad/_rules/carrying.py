@@ -11,10 +11,12 @@ from mixedgrad._dtypes import HALF, cast, wide_dtype, widen
 from mixedgrad._rules import scaling
 from mixedgrad._rules.broadcasting import broadcast_axes
 from mixedgrad._rules.op import Op
+from mixedgrad._rules.products import guarded
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._rules.scaled import Bounds, Scaled, times
 from mixedgrad._rules.steepness import known_value
 from mixedgrad._rules.stock import stock
+from mixedgrad._rules.unused_rows import is_unused
 from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, shape_of
 from mixedgrad._tf import xla
@@ -140,12 +142,16 @@ def softmax(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
         return None
     if xla.is_available() or shares.dtype != values.dtype:
         wide = widen(values)
-        mean = tf.reduce_sum(widen(shares) * wide, -1, keepdims=True)
+        mean = tf.reduce_sum(guarded(wide, widen(shares)), -1, keepdims=True)
         if shares.dtype in HALF:  # Their total is off by a rounding.
             shares = widen(shares)
-            mean /= tf.reduce_sum(shares, -1, keepdims=True)
-        return _each(cotangent, tf.cast(shares * (wide - mean), values.dtype))
+            mean = guarded(mean, 1 / tf.reduce_sum(shares, -1, keepdims=True))
+        return _each(cotangent, tf.cast(guarded(wide - mean, shares), values.dtype))
+    multiply: Any = guarded
+    if values.dtype == tf.bfloat16:  # A GPU has no kernel for `guarded`. A NaN fills its row.
+        harmful = is_unused(values) & tf.math.is_nan(shares[..., :1])
+        shares, multiply = tf.where(harmful, tf.zeros([], shares.dtype), shares), tf.multiply
     # The second turn removes what the first left: the mean's rounding, and that of the shares'
     # total. Where one share is nearly 1, that is most of its adjoint.
-    first = shares * (values - scaling.row_sums(shares * values, cotangent.kernels))
-    return _each(cotangent, first - shares * scaling.row_sums(first, cotangent.kernels))
+    first = multiply(values - scaling.row_sums(multiply(values, shares), cotangent.kernels), shares)
+    return _each(cotangent, first - multiply(scaling.row_sums(first, cotangent.kernels), shares))

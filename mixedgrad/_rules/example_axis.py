@@ -3,6 +3,7 @@
 Each returns where the examples lie afterwards, or `None` if they may interact.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -56,8 +57,32 @@ def elementwise(node: Node, index: int, place: Place) -> Place | None:
     return place._replace(axis=place.axis + _rank(node.outputs[0]) - _rank(node.inputs[index]))
 
 
+def unmoved(node: Node, index: int, place: Place) -> Place:
+    """For copies of several tensors."""
+    return place
+
+
 def along_last_axis(node: Node, index: int, place: Place) -> Place | None:
     return place if index == 0 and place.axis < _rank(node.inputs[0]) - 1 else None
+
+
+def along_last_axes(count: int) -> Callable[[Node, int, Place], Place | None]:
+    """For an op that works within the last axes of each input, and keeps the others first."""
+
+    def follow(node: Node, index: int, place: Place) -> Place | None:
+        rank = _rank(node.inputs[index])
+        is_broadcast = any(_rank(each) > rank for each in node.inputs)
+        return place if place.axis < rank - count and not is_broadcast else None
+
+    return follow
+
+
+per_matrix = along_last_axes(2)
+
+
+def diagonals(node: Node, index: int, place: Place) -> Place | None:
+    """For an op that makes matrices with given diagonals."""
+    return place if place.axis < _rank(node.outputs[0]) - 2 else None
 
 
 def per_image_of(*images: int) -> Callable[[Node, int, Place], Place | None]:
@@ -66,6 +91,22 @@ def per_image_of(*images: int) -> Callable[[Node, int, Place], Place | None]:
 
 
 per_image = per_image_of(0)
+
+
+def pooled_from(*images: int) -> Callable[[Node, int, Place], Place | None]:
+    """XLA lets a window span several examples."""
+
+    def follow(node: Node, index: int, place: Place) -> Place | None:
+        given = node.type.endswith("V2")
+        lists = (
+            [_constant(node, -2), _constant(node, -1)]
+            if given
+            else [node.attr("ksize"), node.attr("strides")]
+        )
+        is_within = all(each and each[0] == 1 for each in lists)
+        return per_image_of(*images)(node, index, place) if is_within else None
+
+    return follow
 
 
 def matrix_product(node: Node, index: int, place: Place) -> Place | None:
@@ -146,6 +187,31 @@ def pad(node: Node, index: int, place: Place) -> Place | None:
     widths = _constant(node, 1)
     unpadded = widths is not None and not any(widths[2 * place.axis : 2 * place.axis + 2])
     return place if index == 0 and unpadded else None
+
+
+def tile(node: Node, index: int, place: Place) -> Place | None:
+    multiples = _constant(node, 1)
+    return place if multiples is not None and multiples[place.axis] == 1 else None
+
+
+def window(node: Node, index: int, place: Place) -> Place | None:
+    """For `tf.slice`."""
+    begin, size = _constant(node, 1), _constant(node, 2)
+    whole = (-1, (static_dims(node.inputs[0]) or ())[place.axis])
+    return (
+        place if begin and size and begin[place.axis] == 0 and size[place.axis] in whole else None
+    )
+
+
+def sequences(node: Node, index: int, place: Place) -> Place | None:
+    return None if place.axis == node.attr("seq_dim") else place
+
+
+def unsliced(node: Node, index: int, place: Place) -> Place | None:
+    """For a strided slice's backward op: the axis that the slice would have moved to `place`."""
+    forward = dataclasses.replace(node, inputs=[node.outputs[0], *node.inputs[1:]])
+    before = (place._replace(axis=axis) for axis in range(_rank(node.outputs[0])))
+    return next((each for each in before if strided_slice(forward, 0, each) == place), None)
 
 
 def strided_slice(node: Node, index: int, place: Place) -> Place | None:

@@ -1,5 +1,6 @@
 """A branch that wasn't taken never poisons a gradient, and a real inf or NaN is never hidden."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -133,3 +134,95 @@ def test_an_infinite_slope_stays_on_the_hessians_diagonal(run):
 def test_a_real_inf_or_nan_still_arrives(run, function, point):
     found = run(lambda x: gradient(function, x), tf.constant([point], "float32"))
     assert not np.isfinite(found).any()
+
+
+def sparse_softmax(x):
+    indices = tf.where(tf.ones(x.shape, "bool"))
+    shares = tf.sparse.softmax(tf.SparseTensor(indices, tf.reshape(x, [-1]), x.shape))
+    return tf.reshape(shares.values, x.shape)
+
+
+def on_a_matrix(function):
+    def apply(x):
+        matrix = tf.reshape(x, [-1, 2, 2])
+        return function(matrix + tf.linalg.adjoint(matrix) + [[4, 0], [0, 7]])
+
+    return apply
+
+
+BY_ROWS = {
+    "softmax": tf.nn.softmax,
+    "log_softmax": tf.nn.log_softmax,
+    "logsumexp": lambda x: tf.reduce_logsumexp(x, -1),
+    "cross entropy": lambda x: tf.nn.softmax_cross_entropy_with_logits(tf.eye(2, 4), x),
+    "sparse cross entropy": lambda x: tf.nn.sparse_softmax_cross_entropy_with_logits([0, 1], x),
+    "maximum": lambda x: tf.reduce_max(x, -1),
+    "product": lambda x: tf.reduce_prod(x, -1),
+    "running product": lambda x: tf.math.cumprod(x, -1),
+    "running logsumexp": lambda x: tf.math.cumulative_logsumexp(x, -1),
+    "length": lambda x: tf.math.reduce_euclidean_norm(x, -1),
+    "unit length": lambda x: tf.math.l2_normalize(x, -1),
+    "deviation": lambda x: tf.math.reduce_std(x, -1),
+    "l2 loss": lambda x: tf.stack([tf.nn.l2_loss(row) for row in tf.unstack(x)]),
+    "local response": lambda x: tf.nn.lrn(x[:, None, None]),
+}
+WITHOUT_XLA = {
+    "sparse softmax": sparse_softmax,
+    "determinant": on_a_matrix(tf.linalg.det),
+    "log determinant": on_a_matrix(lambda m: tf.linalg.slogdet(m)[1]),
+    "cholesky": on_a_matrix(tf.linalg.cholesky),
+    "triangular solve": on_a_matrix(lambda m: tf.linalg.triangular_solve(m, m)),
+    "qr": on_a_matrix(lambda m: tf.linalg.qr(m)[1]),
+    "singular values": on_a_matrix(lambda m: tf.linalg.svd(m, compute_uv=False)),
+    "singular vectors": on_a_matrix(lambda m: tf.linalg.svd(m)[1] ** 2),
+}
+
+
+def test_an_unused_row_gets_zero_through_ops_that_work_by_rows(run):
+    table = BY_ROWS | (WITHOUT_XLA if run.mode != "xla" else {})
+
+    def derivatives(function, x, offset):
+        slope = lambda x: gradient(lambda x: tf.sin(function(x + offset)[0]), x)
+        return [slope(x), gradient(lambda x: tf.square(slope(x)), x)]
+
+    program = run.compiled(lambda *xs: {name: derivatives(f, *xs) for name, f in table.items()})
+    x = tf.constant([[0.5, -0.25, 1, 0.75]] * 2)
+    clean = program(x, tf.zeros([2, 1]))
+    for bad in (-np.inf, np.inf, np.nan):
+        found = program(x, tf.constant([[0], [bad]]))
+        assert [n for n in table if not np.allclose(found[n], clean[n], 1e-5, 1e-6)] == []
+    assert not any(np.any(array(each)[:, 1]) for each in clean.values())
+
+
+def test_a_row_that_is_masked_throughout(run):
+    function = lambda x: tf.nn.softmax(x + np.array([[0, 0], [-np.inf, -np.inf]]))[0, 0]
+    assert_close(run(mg.grad(function), tf.zeros([2, 2])), [[0.25, -0.25], [0, 0]])
+
+
+@pytest.mark.parametrize("dtype", HALF, ids=lambda dtype: dtype.name)
+def test_an_unused_row_in_a_half_softmax_and_a_fused_norm(run, dtype):
+    norm = keras.layers.LayerNormalization(dtype=f"mixed_{dtype.name}")
+    norm.build((2, 4))
+
+    def slopes(x, offset):
+        def loss(x, *_):
+            rows = tf.cast(x + offset, dtype)
+            both = tf.concat([tf.nn.softmax(rows), norm(rows)], 0)
+            return tf.cast(both @ tf.constant([[1], [2], [4], [8]], dtype), "float32")[::2]
+
+        return gradient(loss, x, *norm.weights, tape=lambda: mg.GradientTape(kernels="emulated"))
+
+    x, program = tf.constant([[0.5, -0.25, 1, 0.75]] * 2), run.compiled(slopes)
+    assert_close(program(x, tf.constant([[0], [-np.inf]])), program(x, tf.zeros([2, 1])))
+
+
+def test_a_used_row_keeps_its_nan(run):
+    found = run(lambda x: gradient(lambda x: tf.nn.softmax(x)[:, 0], x), tf.fill([1, 2], -np.inf))
+    assert np.isnan(found).all()
+
+
+def test_an_infinite_slope_off_the_diagonal_stays_out_of_a_divergence(run):
+    field = lambda x: tf.stack([x[:, 0] + tf.sqrt(x[:, 1]), x[:, 1]], 1)
+    assert_close(
+        run(lambda x: mg.derivatives(field, x, "divergence"), tf.constant([[1.0, 0]])), [2]
+    )
