@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from mixedgrad._core import bodies, forward, graph_nodes, hooks, recall, recorder
+from mixedgrad._core import bodies, forward, graph_nodes, hooks, recall, recorder, vector_readers
 from mixedgrad._core.adjoints import Adjoints
 from mixedgrad._core.numerics import Checker
 from mixedgrad._core.pruning import carries_adjoint, dependencies, prune
@@ -63,12 +63,16 @@ class Walk:
         memory = recall.Recall(self)
         # `check_numerics` names the op that failed, so it needs them one by one.
         if self.options.kernels != "float32" and not self.checker and not tf.executing_eagerly():
-            steps[:] = itertools.starmap(Step, fusion.fused(steps, found, self.options))
+            fused = fusion.fused(steps, found, self.options, recorder.tracking_test())
+            steps[:] = itertools.starmap(Step, fused)
         for key, cotangent in seeds:
             if cotangent is not None:
                 adjoints.add(key, cotangent)
+        readers = vector_readers.find(steps)
         while steps:
             step = steps.pop()
+            for each in readers.pop(len(steps), ()):
+                each.note_seeds(adjoints)
             cotangents = [adjoints.pop(key) for key in step.node.output_keys]
             if all(cotangent is None for cotangent in cotangents):
                 continue

@@ -25,4 +25,5 @@ from mixedgrad._ops import (  # noqa: F401 (importing a family registers it)
     segments,
     signal,
     sparse,
+    spectra,
 )

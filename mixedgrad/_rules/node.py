@@ -37,7 +37,8 @@ class Node:
     outputs: Sequence[Any]
     attrs: Sequence[Any] = ()  # Of an eager op: names and values, alternating.
     op: tf.Operation | None = None
-    backward: Any = None  # Of a composite call: the function that came with it.
+    # Of a composite call: the function that came with it. Of a decomposition: its readers.
+    backward: Any = None
     captured: Sequence[tf.Tensor] = ()  # Of a called `tf.function`: what `backward` reads.
     function: Any = None  # Of the same: the function, whose definition lasts only as long as it.
     layer: keras.Layer | None = None  # The innermost one whose call made the op.

@@ -38,8 +38,8 @@ class Rerun(enum.Enum):
     VIEW = enum.auto()  # Nothing: the result is its input's buffer.
     FUSED = enum.auto()  # Under XLA, only arithmetic in the kernel that reads the result.
     KERNEL = enum.auto()
-    # It makes a decision, which another rounding of its input could change, or XLA must know its
-    # float inputs in advance.
+    # It makes a decision, which another rounding of its input could change; or XLA must know its
+    # float inputs in advance; or it runs the user's Python.
     NEVER = enum.auto()
 
 
@@ -66,6 +66,7 @@ class Entry:
         rerun: What recomputing it takes.
         terms: For a product, the lengths of the axes that each of its sums runs over.
         selects: Whether its rule looks for the result's values among the input's.
+        decomposes: Whether it gives a spectrum and vectors, and its rule needs their readers.
         indices: The position of an integer input that is data, where most are axes or shapes.
         only_reads: Whether the op, though stateful, may run twice with no effect.
         assigns: Whether it stores its other inputs in its first, a variable.
@@ -92,6 +93,7 @@ class Entry:
     rerun: Rerun = Rerun.KERNEL
     terms: Callable[[Any], Sequence[int | None]] | None = None
     selects: bool = False
+    decomposes: bool = False
     indices: int | None = None
     only_reads: bool = False
     assigns: bool = False
