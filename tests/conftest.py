@@ -34,6 +34,16 @@ tf.config.set_logical_device_configuration(
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--seeds", type=int, default=2, help="draws for each test of near misses")
+
+
+def pytest_generate_tests(metafunc):
+    given = (mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if "seed" in metafunc.fixturenames and not any("seed" in names for names in given):
+        metafunc.parametrize("seed", range(metafunc.config.getoption("seeds")))
+
+
 @pytest.fixture(scope="session")
 def strategy():
     """One for the process: a second would reuse this one's collective keys, with other shapes."""
