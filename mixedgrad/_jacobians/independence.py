@@ -1,4 +1,4 @@
-"""Proving that examples don't interact, which a forward-mode `batch_jacobian` relies on.
+"""Proving that examples don't interact, which Taylor mode and a forward `batch_jacobian` need.
 
 An op with no rule for the axis of examples counts as an interaction: that costs speed, where a
 wrong guess would cost a wrong Jacobian.
@@ -10,13 +10,13 @@ from typing import Any
 from mixedgrad._core import graph_nodes
 from mixedgrad._core.pruning import body_of, prune, within
 from mixedgrad._rules.example_axis import Place
-from mixedgrad._rules.node import Node, Step
+from mixedgrad._rules.node import Step
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of, static_dims
 
 
-def _through_loop(step: Step, places: dict[int, Place], *, trusting: bool) -> str | None:
+def _through_loop(step: Step, places: dict[int, Place]) -> str | None:
     """A turn must leave the examples of each variable where it found them."""
     node, graph = step.node, graphs.loop_body(step.node.op)
     inputs, outputs = list(map(key_of, graph.inputs)), list(map(key_of, graph.outputs))
@@ -24,7 +24,7 @@ def _through_loop(step: Step, places: dict[int, Place], *, trusting: bool) -> st
     while True:
         inside = {inputs[index]: place for index, place in carried.items()}
         steps = prune(graph_nodes.nodes_of(graph), outputs, inside)
-        if (where := _follow(steps, inside, trusting=trusting)) is not None:
+        if (where := _follow(steps, inside)) is not None:
             return where
         found = {index: inside[key] for index, key in enumerate(outputs) if key in inside}
         if any(carried.get(index, place) != place for index, place in found.items()):
@@ -37,14 +37,14 @@ def _through_loop(step: Step, places: dict[int, Place], *, trusting: bool) -> st
         carried |= found
 
 
-def _through_bodies(step: Step, places: dict[int, Place], *, trusting: bool) -> str | None:
+def _through_bodies(step: Step, places: dict[int, Place]) -> str | None:
     """For a call, or for a branch, all of whose graphs must leave the examples in one place."""
     node, called = step.node, body_of(step)
     given = node.input_keys if called else node.input_keys[1:]  # Input 0 picks the branch.
     for body in [called] if called else within(step):
         pairs = zip(body.input_keys, given, strict=False)
         inside = {inner: places[key] for inner, key in pairs if key in places}
-        if (where := _follow(body.steps, inside, trusting=trusting)) is not None:
+        if (where := _follow(body.steps, inside)) is not None:
             return where
         for key, inner in zip(node.output_keys, body.output_keys, strict=False):
             if inner in inside and places.setdefault(key, inside[inner]) != inside[inner]:
@@ -52,22 +52,17 @@ def _through_bodies(step: Step, places: dict[int, Place], *, trusting: bool) -> 
     return None
 
 
-def _if_the_batch_stays(node: Node, index: int, place: Place) -> Place | None:
-    sizes = {static_dims(value)[:1] for value in (node.inputs[index], node.outputs[0])}  # type: ignore[index]
-    return place if place == Place(0) and len(sizes) == 1 else None
-
-
-def _follow(steps: Sequence[Step], places: dict[int, Place], *, trusting: bool) -> str | None:
+def _follow(steps: Sequence[Step], places: dict[int, Place]) -> str | None:
     """Adds each result's place, or names the op at which examples may interact."""
     for step in steps:
         node = step.node
-        follow = entry_for(node.type).axis or (_if_the_batch_stays if trusting else None)
+        follow = entry_for(node.type).axis
         needed = [(index, key) for index, key in enumerate(node.input_keys) if step.needs[index]]
         if any(key not in places for _, key in needed):
             return node.type
         if node.type in graphs.CONTAINERS or entry_for(node.type).body is not None:
             through = _through_loop if node.type in graphs.LOOPS else _through_bodies
-            if (where := through(step, places, trusting=trusting)) is not None:
+            if (where := through(step, places)) is not None:
                 return where
             continue
         values = [*(node.inputs[index] for index, _ in needed), *node.outputs]
@@ -81,14 +76,8 @@ def _follow(steps: Sequence[Step], places: dict[int, Place], *, trusting: bool) 
     return None
 
 
-def interaction(
-    steps: Sequence[Step], target: Any, source: Any, *, trusting: bool = False
-) -> str | None:
-    """The op at which examples may interact, or `None` if they provably don't.
-
-    Where the user has promised that they don't, `trusting` lets an op with no rule pass if it keeps
-    the first dimension.
-    """
+def interaction(steps: Sequence[Step], target: Any, source: Any) -> str | None:
+    """The op at which examples may interact, or `None` if they provably don't."""
     places = {source: Place(0)}
-    where = _follow(steps, places, trusting=trusting)
+    where = _follow(steps, places)
     return where or (None if places.get(target, Place(0)) == Place(0) else steps[-1].node.type)

@@ -51,8 +51,7 @@ class _Rule:
             steps = prune(nodes, [key_of(target)], [key_of(source)])
             is_batch = source.shape.rank and source.shape[:1].is_compatible_with(target.shape[:1])
             if steps and (
-                not is_batch
-                or independence.interaction(steps, key_of(target), key_of(source), trusting=True)
+                not is_batch or independence.interaction(steps, key_of(target), key_of(source))
             ):
                 return False
         return True

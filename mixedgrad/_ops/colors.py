@@ -68,4 +68,9 @@ for _name, _composition in _PER_PIXEL.items():
     register(
         _name, **equivalent(_composition), saves=Saves.INPUTS, axis=example_axis.along_last_axis
     )
-register("AdjustContrastv2", **equivalent(_contrasted), saves=Saves.INPUTS)
+register(
+    "AdjustContrastv2",
+    **equivalent(_contrasted),
+    saves=Saves.INPUTS,
+    axis=example_axis.along_last_axes(3),
+)

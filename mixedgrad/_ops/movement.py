@@ -31,7 +31,7 @@ register("ConcatV2", "ReverseV2", **_STOCK | _MOVES, axis=example_axis.along_giv
 register("Pad", **_STOCK | _MOVES, axis=example_axis.pad)
 register("MirrorPad", **_STOCK, axis=example_axis.pad)
 register("StridedSlice", **_STOCK | _MOVES, axis=example_axis.strided_slice)
-register("Tile", **_STOCK, rerun=Rerun.FUSED)
+register("Tile", **_STOCK, rerun=Rerun.FUSED, axis=example_axis.tile)
 register("GatherV2", **_STOCK, axis=example_axis.gather, indices=1)
 register("GatherNd", **_STOCK, indices=1)
 register("Pack", pullback=stock, saves=Saves.SHAPES, **_MOVES, axis=example_axis.pack)
@@ -54,11 +54,12 @@ register(
     batching=batching.per_image(0),
     axis=example_axis.per_image,
 )
-register(
-    *("ConjugateTranspose", "DynamicPartition", "MatrixBandPart", "MatrixSetDiagV3"),
-    *("MirrorPadGrad", "ReverseSequence", "StridedSliceGrad", "TensorStridedSliceUpdate"),
-    forward=linear,
-)
+register("ConjugateTranspose", forward=linear, axis=example_axis.transpose)
+register("MatrixBandPart", "MatrixSetDiagV3", forward=linear, axis=example_axis.diagonals)
+register("MirrorPadGrad", forward=linear, axis=example_axis.pad)
+register("ReverseSequence", forward=linear, axis=example_axis.sequences)
+register("StridedSliceGrad", forward=linear, axis=example_axis.unsliced)
+register("DynamicPartition", "TensorStridedSliceUpdate", forward=linear)
 
 
 def _with_filler(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
@@ -77,7 +78,8 @@ def _with_filler(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
 
 
 register("PadV2", **_STOCK | {"pullback": _with_filler}, axis=example_axis.pad)
-register("MatrixDiagV3", "MatrixDiagPartV3", **_STOCK | {"pullback": _with_filler})
+register("MatrixDiagV3", **_STOCK | {"pullback": _with_filler}, axis=example_axis.diagonals)
+register("MatrixDiagPartV3", **_STOCK | {"pullback": _with_filler}, axis=example_axis.per_matrix)
 
 
 @rule(
@@ -96,7 +98,7 @@ def _fill(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return [None, tf.reduce_sum(cotangent)]
 
 
-@rule("Slice", **_MOVES, saves=Saves.SHAPES)
+@rule("Slice", **_MOVES, saves=Saves.SHAPES, axis=example_axis.window)
 def _slice(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     begin, shape = op.inputs[1], as_vector(shape_of(op.inputs[0]))
     if graphs.under_xla() and tf.get_static_value(begin) is None:  # XLA pads only by constants.
@@ -141,10 +143,16 @@ register(
     only_reads=True,
     rerun=Rerun.VIEW,
 )
-register("CheckNumerics", "CheckNumericsV2", forward=unchanged, only_reads=True)
+register(
+    "CheckNumerics",
+    "CheckNumericsV2",
+    forward=unchanged,
+    only_reads=True,
+    axis=example_axis.unmoved,
+)
 
 
-@rule("IdentityN", **_COPY, rerun=Rerun.VIEW)
+@rule("IdentityN", **_COPY, rerun=Rerun.VIEW, axis=example_axis.unmoved)
 def _identities(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
     return list(cotangents)
 

@@ -110,7 +110,7 @@ def _in_two_poolings(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return [tf.transpose(adjoint, np.argsort(order)) if channels_first else adjoint]
 
 
-_POOL: dict[str, Any] = {"batching": batching.per_image(0), "axis": example_axis.per_image}
+_POOL: dict[str, Any] = {"batching": batching.per_image(0), "axis": example_axis.pooled_from(0)}
 _MAX_POOL = _POOL | {"forward": _max_pool_tangent, "taylor": termwise}
 register("MaxPool", scaled=carrying.selected, selects=True, **_MAX_POOL)
 register("MaxPoolV2", selects=True, **_MAX_POOL)
@@ -122,7 +122,7 @@ register("MaxPool3D", pullback=_in_two_poolings, scaled=carrying.selected, **_MA
     saves=Saves.INPUTS,
     forward=linear_in(2),
     batching=batching.per_image(0, 1, 2),
-    axis=example_axis.per_image_of(0, 1, 2),
+    axis=example_axis.pooled_from(0, 1, 2),
 )
 def _max_pool_again(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     x = op.widened([cotangent]).inputs[0]
@@ -139,7 +139,7 @@ register(
     "MaxPoolGradGrad",
     forward=linear_in(2),
     batching=batching.per_image(0, 1, 2),
-    axis=example_axis.per_image_of(0, 1, 2),
+    axis=example_axis.pooled_from(0, 1, 2),
 )
 
 
@@ -149,12 +149,12 @@ def _at_argmax(op: Op, x: tf.Tensor) -> list[tf.Tensor | None]:
     return [tf.gather(tf.reshape(x, [tf.shape(x)[0], -1]), op.outputs[1], batch_dims=1), None]
 
 
-register("MaxPoolWithArgmax", **equivalent(_at_argmax))
+register("MaxPoolWithArgmax", **equivalent(_at_argmax), axis=example_axis.pooled_from(0))
 register("AvgPool", "AvgPool3D", pullback=stock, saves=Saves.INPUTS, forward=linear, **_POOL)
 register(
     *("AvgPoolGrad", "AvgPool3DGrad"),
     saves=Saves.SHAPES,
     forward=linear,
     batching=batching.per_image(1, sizes=0),
-    axis=example_axis.per_image_of(1),
+    axis=example_axis.pooled_from(1),
 )

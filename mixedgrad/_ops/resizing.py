@@ -44,7 +44,7 @@ def _by_images_alone(op: Op, *tangents: tf.Tensor | None) -> Any:
     return linear_in(0)(op, *tangents)
 
 
-register("ScaleAndTranslate", forward=_by_images_alone)
+register("ScaleAndTranslate", forward=_by_images_alone, axis=example_axis.per_image)
 
 
 @rule("ScaleAndTranslateGrad", saves=Saves.INPUTS, forward=linear_in(0))

@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from mixedgrad._rules import example_axis
 from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.linear import linear
 from mixedgrad._rules.op import Op
@@ -44,7 +45,8 @@ def _inverse_real(rank: int, op: Op, half: tf.Tensor, fft_length: tf.Tensor) -> 
 
 
 for _rank, _suffix in ((1, ""), (2, "2D"), (3, "3D")):
-    register(f"FFT{_suffix}", f"IFFT{_suffix}", saves=Saves.SHAPES, forward=linear)
+    _LINEAR: dict[str, Any] = {"forward": linear, "axis": example_axis.along_last_axes(_rank)}
+    register(f"FFT{_suffix}", f"IFFT{_suffix}", saves=Saves.SHAPES, **_LINEAR)
     for _name, _composition in (("RFFT", _real), ("IRFFT", _inverse_real)):
         _rules = equivalent(functools.partial(_composition, _rank))
-        register(_name + _suffix, **_rules | {"forward": linear}, saves=Saves.INPUTS)
+        register(_name + _suffix, **_rules | _LINEAR, saves=Saves.INPUTS)
