@@ -120,10 +120,10 @@ def _wrap_function_call(original: Callable[..., Any]) -> Callable[..., Any]:
         if thread.records and tf.executing_eagerly():
             for variable in function.graph.variables:
                 recorder.on_variable(variable)
-            records = recorder.interested([*tensor_inputs, *captured_inputs])
-            if records:
-                walker = records[-1].walker
-                with calls.prepared_for_our_walk(function, walker) as twin, _calling(twin):
+            inputs = [*tensor_inputs, *captured_inputs]
+            if records := recorder.interested(inputs):
+                walker, needs = records[-1].walker, [bool(recorder.interested([x])) for x in inputs]
+                with calls.prepared_for_our_walk(function, walker, needs) as twin, _calling(twin):
                     return original(twin, tensor_inputs, captured_inputs)
         results = original(function, tensor_inputs, captured_inputs)
         if thread.records and not tf.executing_eagerly():

@@ -6,32 +6,43 @@ half tensors. That matters even in plain models: Keras calls a function for a fl
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from mixedgrad._dtypes import cast, rounded, wide_dtype, widen
-from mixedgrad._rules import batching, bodies, lists
+from mixedgrad._rules import batching, bodies, declared, lists
 from mixedgrad._rules.linear import transposed
 from mixedgrad._rules.node import Node
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import Saves, Takes, rule
 from mixedgrad._rules.walker import Adjoint, NoForwardModeError, Walker
 from mixedgrad._rules.zeros import dense_or_zeros, value_dtype
-from mixedgrad._tf import graphs, runtime
+from mixedgrad._tf import composites, graphs, runtime
 
 
 @dataclasses.dataclass(frozen=True)
 class _FunctionPullback:
+    """`needs` says which inputs are wanted: an op without a rule may lie behind another."""
+
     walker: Walker
+    needs: tuple[bool, ...]
     wide: bool
+
+    @property
+    def key(self) -> Hashable:
+        """All that the backward function depends on."""
+        return self.walker.options, self.needs, self.wide
 
     def __call__(self, graph: Any, targets: Any, sources: Any, cotangents: Any) -> list[Adjoint]:
         walker = self.walker
         if any(lists.is_half_list(tensor) for tensor in (*targets, *sources)):
             walker = walker.with_options(wide_lists=False)
-        adjoints = walker.pull_through(graph, targets, sources, cotangents)
+        wanted = list(itertools.compress(sources, self.needs))
+        found = iter(walker.pull_through(graph, targets, wanted, cotangents))
+        adjoints = [next(found) if needed else None for needed in self.needs]
         return [
             adjoint if adjoint is None or self.wide else rounded(adjoint, value_dtype(source))
             for adjoint, source in zip(adjoints, sources, strict=True)
@@ -52,13 +63,13 @@ _wide_signatures = runtime.patch_cotangent_signature(_wrap_signature)
 
 
 @contextlib.contextmanager
-def prepared_for_our_walk(function: Any, walker: Walker) -> Iterator[Any]:
+def prepared_for_our_walk(function: Any, walker: Walker, needs: Sequence[bool]) -> Iterator[Any]:
     """A stand-in to call for a concrete function that an eager tape is about to record."""
     # A stock tape that records the same call will feed the same backward function.
     wide = not runtime.stock_tape_is_recording()
-    pullback = _FunctionPullback(walker, wide)
+    pullback = _FunctionPullback(walker, tuple(need or not wide for need in needs), wide)
     with _wide_signatures, bodies.building_a_call(), bodies.differentiated_by(pullback):
-        yield graphs.twin_function(function, (walker.options, wide))
+        yield graphs.twin_function(function, pullback.key)
 
 
 def _at_boundary(op: Op, cotangent: Adjoint, output: Any) -> Any:
@@ -88,13 +99,19 @@ def _call_in_graph(op: Op, *cotangents: Adjoint) -> Any:
         _at_boundary(op, cotangent, output) if runtime.is_trainable(output) else None
         for cotangent, output in zip(given, call.outputs, strict=True)
     ]
-    pullback = _FunctionPullback(op.walker, wide=True)
+    pullback = _FunctionPullback(op.walker, tuple(op.needs), wide=True)
     with _wide_signatures, bodies.building_a_call(), bodies.differentiated_by(pullback):
-        return graphs.twin_call_gradient(call, op.walker.options)(call, *seeds)
+        return graphs.twin_call_gradient(call, pullback.key)(call, *seeds)
 
 
 def _call_again(node: Node, inputs: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
     return graphs.call_by_name(node.attrs[0], inputs, [output.dtype for output in node.outputs])
+
+
+def _has_our_rule(inner: Any) -> bool:
+    """Whether a `NodeDef`'s overridden gradient is one that the walk replaces by a linear rule."""
+    name = graphs.overriding_name(inner)
+    return declared.is_declared(name) or composites.is_known_gradient(name)
 
 
 @rule("Call", **_CALL, saves=Saves.OUTPUTS, replay=_call_again, only_reads=True)
@@ -103,7 +120,8 @@ def _prepared_call(op: Op, *cotangents: Adjoint) -> Any:
     name, skipped = op.node.attrs
     if op.walker.options.linear_only:
         for inner in graphs.nested_nodes([name]):
-            if graphs.overrides_gradient(inner) or inner.op == "EagerPyFunc":
+            is_custom = graphs.overrides_gradient(inner) and not _has_our_rule(inner)
+            if is_custom or inner.op == "EagerPyFunc":
                 raise NoForwardModeError(f"the called function {name} holds a custom gradient")
     backward = op.node.backward
     if not backward.outputs:

@@ -14,7 +14,7 @@ from mixedgrad._dtypes import DIFFERENTIABLE, cast
 from mixedgrad._notices import warn_once
 from mixedgrad._rules import bodies
 from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Takes, rule
+from mixedgrad._rules.registry import Rerun, Takes, rule
 from mixedgrad._rules.walker import Adjoint, NoForwardModeError, Pullback, Walker
 from mixedgrad._tf import composites
 
@@ -86,7 +86,7 @@ def _remembering(op: Op) -> _Remembered:
     return remembered
 
 
-@rule("PyFunc", "PyFuncStateless", takes=Takes.AS_GIVEN)
+@rule("PyFunc", "PyFuncStateless", takes=Takes.AS_GIVEN, rerun=Rerun.NEVER)
 def _numpy_function(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
     """It is often meant as a constant, as a matching or a weight is, so this only warns."""
     warn_once(

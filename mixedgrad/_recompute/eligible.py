@@ -38,7 +38,9 @@ class Eligible:
 
     def _is_pure(self, container: tf.Operation) -> bool:
         handles = (x.ref() for x in container.inputs if x.dtype == tf.resource)
-        return not _writes(container) and all(map(self._is_unwritten, handles))
+        if _writes(container) or "PyFuncStateless" in _types_within(container):
+            return False
+        return all(map(self._is_unwritten, handles))
 
     def _was_hidden(self, op: tf.Operation) -> bool:
         """Whether an open tape takes its result for a constant, as it wouldn't take a copy's."""

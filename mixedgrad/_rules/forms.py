@@ -109,6 +109,10 @@ class Convolution:
         channels = 1 if dict(self.attrs).get("data_format", b"")[:2] == b"NC" else self._rank - 1
         return [axis for axis in range(self._rank) if axis != channels]
 
+    def sums_in_half(self, slot: int) -> bool:
+        """TensorFlow's own GPU kernel for a depthwise filter adds into its half result."""
+        return self.family[slot] == "DepthwiseConv2dNativeBackpropFilter"
+
     def summed_axes(self, slot: int, operand: int) -> list[int] | None:
         return self._positions() if slot == 1 else None
 

@@ -16,7 +16,7 @@ from mixedgrad._rules.op import Op
 from mixedgrad._rules.scaled import Scaled
 from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, dims_of, estimated_size, size_of
-from mixedgrad._tf import xla
+from mixedgrad._tf import graphs, xla
 
 # From this many terms on, the cotangent alone can't go low enough without losing digits.
 _VERY_LONG_SUM = 2**20
@@ -54,8 +54,10 @@ class _Contraction:
         return estimated_size(self.tensors[slot].shape)
 
     def stays_unrounded(self, slot: int, cotangent: Scaled, *, rescale: bool) -> bool:
-        """Whether a float32 result pays. It needs no bound, and takes twice the bytes."""
-        if not (isinstance(self.form, Einsum) and xla.is_available()):
+        """Whether a float32 result pays, or is needed. It needs no bound, but twice the bytes."""
+        if not isinstance(self.form, Einsum):
+            return self.form.sums_in_half(slot) and not graphs.under_xla()
+        if not xla.is_available():
             return False
         if _is_cast_weight(self.tensors[slot]):
             return True
@@ -90,6 +92,8 @@ class _Contraction:
             return self.form.face(slot, given, self.tensors[slot])
 
         tensors = list(operands.values())
+        if wide and not isinstance(self.form, Einsum):
+            return kernel(*map(widen, tensors))
         if wide:
             assert isinstance(self.form, Einsum)
             if cotangent.kernels == "emulated":

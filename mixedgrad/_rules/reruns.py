@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from mixedgrad._rules.node import Node
 from mixedgrad._rules.registry import entry_for, has_effects
-from mixedgrad._tf import composites, graphs, rewiring, runtime
+from mixedgrad._tf import composites, graphs, rewiring
 from mixedgrad._tf.runtime import key_of
 
 
@@ -58,11 +58,7 @@ def _every_op(outermost: Iterable[tf.Operation]) -> Iterator[tf.Operation]:
 def _is_the_true_derivative(op: tf.Operation) -> bool:
     """Whether an op with a custom gradient is one of TensorFlow's, which do no more than that."""
     name = graphs.overridden_gradient(op) if op.type == "IdentityN" else None
-    try:
-        backward = name and composites.custom_backward(runtime.registered_gradient(name))
-    except LookupError:  # It was loaded without its rule.
-        return False
-    return bool(backward and composites.known_custom_gradient(backward))
+    return name is not None and composites.is_known_gradient(name)
 
 
 def _may_write(op: tf.Operation) -> bool:

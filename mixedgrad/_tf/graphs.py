@@ -215,6 +215,10 @@ def overrides_gradient(node: Any) -> bool:
     return "_gradient_op_type" in node.attr
 
 
+def overriding_name(node: Any) -> str:
+    return node.attr["_gradient_op_type"].s.decode()
+
+
 def holds_overridden_gradient(op: tf.Operation) -> bool:
     """Whether a call, a loop or a branch has such an op inside.
 

@@ -133,16 +133,26 @@ class TestSwitch:
 
 
 class TestWhatRuns:
-    @pytest.mark.parametrize(
-        ("convolve", "filters"),
-        [
-            (lambda x, w: tf.nn.depthwise_conv2d(x, w, [1] * 4, "SAME"), (2, 2, 3, 1)),
-            (lambda x, w: tf.nn.conv2d_transpose(x, w, [2, 8, 8, 3], 2), (2, 2, 3, 3)),
-        ],
-    )
     @both_dtypes
-    def test_every_convolution_goes_backward_in_half(self, convolve, filters, dtype):
-        inputs = normal(2, 4, 4, 3, dtype=dtype), normal(*filters, dtype=dtype)
+    @pytest.mark.parametrize("jit", [False, True])
+    def test_a_depthwise_filters_sums_are_float32_outside_xla(self, dtype, jit):
+        """TensorFlow's kernel for a GPU adds in half precision, as the CPU's does."""
+        convolve = lambda x, w: tf.nn.depthwise_conv2d(x, tf.cast(w, dtype), [1] * 4, "VALID")
+        slopes = lambda *xs: gradient(convolve, *xs, tape=HALF_KERNELS)
+        inputs = tf.ones([3, 32, 32, 1], dtype), tf.ones([1, 1, 1, 1])
+        function = tf.function(slopes, jit_compile=jit, autograph=False)
+        ops = function.get_concrete_function(*inputs).graph.get_operations()
+        found = {op.type: op.outputs[0].dtype for op in ops if "Backprop" in op.type}
+        assert found == {
+            "DepthwiseConv2dNativeBackpropInput": dtype,
+            "DepthwiseConv2dNativeBackpropFilter": dtype if jit else tf.float32,
+        }
+        assert_close(function(*inputs)[1], [[[[3072]]]])
+
+    @both_dtypes
+    def test_a_transposed_convolution_goes_backward_in_half(self, dtype):
+        convolve = lambda x, w: tf.nn.conv2d_transpose(x, w, [2, 8, 8, 3], 2)
+        inputs = normal(2, 4, 4, 3, dtype=dtype), normal(2, 2, 3, 3, dtype=dtype)
         found = kernels_in(lambda *xs: gradient(convolve, *xs, tape=HALF_KERNELS), *inputs)
         assert [dtype for _, dtype in found.elements()] == [dtype] * 3
 

@@ -349,3 +349,25 @@ def test_random_programs(seed):
         lambda x: gradient(program, x, tape=tape), jit_compile=seed % 2 == 1, autograph=False
     )(x)
     assert_close(found, gradient(program, x, tape=STOCK_TAPE), rtol=1e-3, atol=1e-5)
+
+
+@out_of_reach
+@pytest.mark.parametrize("inside", [False, True], ids=["alone", "in a called function"])
+def test_a_stateless_numpy_function_runs_once(inside):
+    runs = []
+
+    def on_the_host(x):
+        result = tf.numpy_function(lambda x: runs.append(1) or x, [x], x.dtype, stateful=False)
+        return tf.ensure_shape(result, x.shape)
+
+    def network(x):
+        seed = (tf.function(on_the_host, autograph=False) if inside else on_the_host)(
+            tf.stop_gradient(x)
+        )
+        for _ in range(4):
+            x = tf.sin(x * tf.stop_gradient(seed))
+        return x
+
+    function = tf.function(lambda x: [gradient(network, x, tape=FRUGAL)], autograph=False)
+    function(normal(64, 64))
+    assert runs == [1]
