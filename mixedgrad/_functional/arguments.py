@@ -25,6 +25,23 @@ def require_count(name: str, value: Any) -> None:
         raise ValueError(f"`{name}` must be an integer of at least 1. Received: {name}={value!r}.")
 
 
+def as_python(value: Any) -> Any:
+    """Numbers and lists of them, for an argument that may be an array or an eager tensor."""
+    is_array = isinstance(value, np.ndarray | np.generic | tf.__internal__.EagerTensor)
+    if is_array:
+        return np.asarray(value).tolist()
+    return list(map(as_python, value)) if isinstance(value, list | tuple | range) else value
+
+
+def value_and_aux(result: Any) -> tuple[Any, Any]:
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(
+            "With has_aux=True, the function must return (value, aux). "
+            f"Received: a {type(result).__name__}."
+        )
+    return result[0], result[1]
+
+
 def seed_pair(seed: Any) -> tf.Tensor:
     if seed is None:
         return tf.random.uniform([2], maxval=2**31, dtype=tf.int64)
@@ -63,6 +80,7 @@ def record_call(
     persistent: bool = False,
 ) -> tuple[GradientTape, Any, Any]:
     """Calls `function` on a tape. Returns the tape, the result, and the chosen arguments."""
+    argnums = as_python(argnums)
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
     in_range = all(isinstance(i, int) and -len(args) <= i < len(args) for i in positions)
     if not in_range or len({i % len(args) for i in positions}) != len(positions):

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mixedgrad._dtypes import cast
-from mixedgrad._functional.arguments import require_count, seed_pair
+from mixedgrad._functional.arguments import as_python, require_count, seed_pair
 from mixedgrad._functional.examples import ExampleCall, could_be_rows
 from mixedgrad._jacobians.directions import Directions
 from mixedgrad._jacobians.jacobian import Request
 from mixedgrad._jacobians.linear import Linearization
 from mixedgrad._notices import warn_once
+from mixedgrad._rules.elementwise import where
 from mixedgrad._shapes import as_vector, dims_of
 from mixedgrad._tf.runtime import unconverted
 
@@ -37,7 +37,8 @@ def checked_kinds(kind: Any) -> tuple[str, ...]:
 def checked_features(features: Any) -> list[int] | None:
     if features is None:
         return None
-    chosen = list(features) if isinstance(features, Sequence) else [features]
+    given = as_python(features)
+    chosen = list(given) if isinstance(given, Sequence) else [given]
     if not chosen or not all(isinstance(index, numbers.Integral) for index in chosen):
         raise ValueError(
             f"`features` must be indices of the last input axis. Received: features={features!r}."
@@ -163,26 +164,30 @@ class _Kinds:
             return self._along_axes[1]
         return tf.reduce_sum(self.hessian_diagonal, -1)
 
-    @functools.cached_property
-    def divergence(self) -> tf.Tensor:
-        batch, size = dims_of(self.call.y)[0], len(self.positions)
+    def divergences(self) -> list[tf.Tensor]:
+        """Of each output."""
+        batch, size = dims_of(self.call.x)[0], len(self.positions)
+        found = self.jacobian if self.samples is None else self._sampled[0]
+        shape = as_vector([batch, size, self.samples or size])
+        slopes = [tf.reshape(each, shape) for each in self.call.by_output(found)]
         if self.samples is None:
-            square = tf.reshape(self.jacobian, as_vector([batch, size, size]))
-            return tf.reduce_sum(_diagonal(square), -1)
-        slopes = tf.reshape(self._sampled[0], as_vector([batch, size, self.samples]))
+            return [tf.reduce_sum(_diagonal(each), -1) for each in slopes]
         signs = tf.math.reciprocal(tf.gather(self._signs, self.positions, axis=2))
-        return tf.reduce_sum(slopes * tf.transpose(signs, [0, 2, 1]), [1, 2]) / self.samples
+        signs = tf.transpose(signs, [0, 2, 1])
+        return [tf.reduce_sum(each * signs, [1, 2]) / self.samples for each in slopes]
 
 
 def _diagonal(squares: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(squares * tf.eye(squares.shape[-1], dtype=squares.dtype), -1)
+    return tf.reduce_sum(where(np.eye(squares.shape[-1], dtype=bool))(squares), -1)
 
 
-def _called(f: Any, x: Any, kinds: Sequence[str], features: list[int] | None) -> ExampleCall:
+def _called(
+    f: Any, x: Any, kinds: Sequence[str], features: list[int] | None, *, has_aux: bool
+) -> ExampleCall:
     """Released programs may give one batch as a tuple of its rows, which `f` then can't take."""
 
     def on(given: Any) -> ExampleCall:
-        call = ExampleCall.of(f, given, functools.partial(_positions, features))
+        call = ExampleCall.of(f, given, functools.partial(_positions, features), has_aux=has_aux)
         if kinds != ("value",):
             call.require_same_batch()
         return call
@@ -205,7 +210,7 @@ def _called(f: Any, x: Any, kinds: Sequence[str], features: list[int] | None) ->
 
 @unconverted
 def derivatives(
-    f: Callable[[Any], tf.Tensor],
+    f: Callable[[Any], Any],
     x: Any,
     kind: str | Sequence[str] = "jacobian",
     *,
@@ -213,6 +218,7 @@ def derivatives(
     samples: int | None = None,
     seed: Any = None,
     max_bytes: int | None = None,
+    has_aux: bool = False,
 ) -> Any:
     """Derivatives of each example's output by its own input, from one call of `f`.
 
@@ -228,7 +234,8 @@ def derivatives(
         array([18.], dtype=float32)
 
     Args:
-        f: A function or layer from a batch to a batch, whose examples don't interact.
+        f: A function or layer from a batch to a batch, whose examples don't interact. It may return
+            a dict, a list or a tuple of batches, and each result then has that structure.
         x: The batch, or a tuple or a dict of several, which `f` gets as one argument. Their values
             then count as one last axis, in order.
         kind: One kind, or a tuple of kinds for a tuple of results.
@@ -238,26 +245,30 @@ def derivatives(
         seed: For those, as in `mixedgrad.penalties`. With `None`, each call draws new ones.
         max_bytes: Working memory for the directions of a Laplacian, a Hessian's diagonal or an
             estimate. The default is 256 MiB.
+        has_aux: Whether `f` returns `(output, aux)`. The result is then `(derivatives, aux)`.
     """
     kinds, chosen = checked_kinds(kind), checked_features(features)
     require_valid_samples(samples, kinds)
     budget = checked_budget(max_bytes)
-    call = _called(f, x, kinds, chosen)
+    call = _called(f, x, kinds, chosen, has_aux=has_aux)
     positions = _positions(chosen, call.x.shape[1:])
-    if "divergence" in kinds and call.y.shape[1:].num_elements() != positions.size:
-        raise ValueError(
-            "A divergence needs as many outputs as inputs. Received: outputs of shape "
-            f"{call.y.shape[1:]} for inputs of {positions.shape}. Choose inputs with `features`."
-        )
+    for y in call.leaves if "divergence" in kinds else ():
+        if y.shape[1:].num_elements() != positions.size:
+            raise ValueError(
+                "A divergence needs as many outputs as inputs. Received: outputs of shape "
+                f"{y.shape[1:]} for inputs of {positions.shape}. Choose inputs with `features`."
+            )
     found = _Kinds(call, kinds, tuple(map(int, positions.flat)), samples, seed, budget)
 
-    def finished(kind: str) -> tf.Tensor:
+    def finished(kind: str) -> Any:
         if kind == "value":
-            return call.y
+            return call.outputs
+        if kind == "divergence":
+            return call.packed(found.divergences(), masked=False)
         result, copies = getattr(found, kind), _INPUT_AXES.get(kind, 0)
         if copies and positions.ndim > 1:
             result = tf.reshape(result, as_vector([*dims_of(call.y), *positions.shape * copies]))
-        return cast(result, call.dtype)
+        return call.packed(call.by_output(result))
 
     ordered = tuple(map(finished, kinds))
-    return ordered if isinstance(kind, tuple | list) else ordered[0]
+    return call.with_aux(ordered if isinstance(kind, tuple | list) else ordered[0])

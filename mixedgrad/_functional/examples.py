@@ -1,15 +1,18 @@
 """One recorded call of a function on a batch, to be differentiated by each example's own input."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from mixedgrad import _padding
 from mixedgrad._core.pruning import flattened
 from mixedgrad._core.recall import all_restored
 from mixedgrad._dtypes import DIFFERENTIABLE, cast, widen
-from mixedgrad._functional.arguments import require_function
+from mixedgrad._flags import require_flags
+from mixedgrad._functional.arguments import require_function, value_and_aux
 from mixedgrad._jacobians import cache, independence
 from mixedgrad._jacobians.linear import Linearization
 from mixedgrad._jacobians.traced_rules import with_opened_rules
@@ -17,7 +20,7 @@ from mixedgrad._notices import warn_once
 from mixedgrad._rules.node import Step
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._rules.walker import NoForwardModeError
-from mixedgrad._shapes import as_vector, dims_of
+from mixedgrad._shapes import as_vector, dims_of, size_of
 from mixedgrad._sources import Leaf
 from mixedgrad._tape import GradientTape, record_of
 from mixedgrad._tf import keras_internals
@@ -51,7 +54,11 @@ def _joined(x: Any) -> tuple[tf.Tensor, tf.DType, Callable[[tf.Tensor], Any]]:
     if not _are_several(x):
         given = tf.convert_to_tensor(x)
         _require_batch(given, 2)
-        return tf.identity(widen(given)), given.dtype, lambda wide: cast(wide, given.dtype)
+
+        def alone(wide: tf.Tensor) -> tf.Tensor:
+            return _padding.watched_where_real(cast(wide, given.dtype), given)
+
+        return tf.identity(widen(given)), given.dtype, alone
     members = list(map(tf.convert_to_tensor, tf.nest.flatten(x)))
     floats = {i: each for i, each in enumerate(members) if each.dtype in DIFFERENTIABLE}
     for each in floats.values() or members:
@@ -62,54 +69,125 @@ def _joined(x: Any) -> tuple[tf.Tensor, tf.DType, Callable[[tf.Tensor], Any]]:
             f"Several inputs need the same first dimension. Received: shapes {shapes}. "
             "Let the function close over what isn't one for each example."
         )
-    dtypes = {each.dtype for each in floats.values()}
-    dtype = dtypes.pop() if len(dtypes) == 1 else tf.float64 if tf.float64 in dtypes else tf.float32
-    sizes = [each.shape[1:].num_elements() for each in floats.values()]
-    columns = [
-        widen(cast(tf.reshape(each, [-1, size]), dtype))
-        for each, size in zip(floats.values(), sizes, strict=True)
-    ]
+    joint, dtype = side_by_side(list(floats.values()))
 
     def apart(wide: tf.Tensor) -> Any:
         restored = list(members)
-        for (index, each), part in zip(floats.items(), tf.split(wide, sizes, 1), strict=True):
-            shaped = cast(tf.reshape(part, [-1, *each.shape[1:]]), each.dtype)
-            restored[index] = keras_internals.with_mask_of(each, shaped)
+        for (index, each), part in zip(
+            floats.items(), split_like(floats.values(), wide), strict=True
+        ):
+            restored[index] = _padding.watched_where_real(cast(part, each.dtype), each)
         return tf.nest.pack_sequence_as(x, restored)
 
-    return tf.concat(columns, 1), dtype, apart
+    return joint, dtype, apart
+
+
+def side_by_side(batches: Sequence[tf.Tensor]) -> tuple[tf.Tensor, tf.DType]:
+    """One wide row for each example, and the narrowest dtype that holds them all."""
+    dtypes = {each.dtype for each in batches}
+    dtype = dtypes.pop() if len(dtypes) == 1 else tf.float64 if tf.float64 in dtypes else tf.float32
+    rows = (tf.reshape(x, as_vector([-1, size_of(dims_of(x)[1:])])) for x in batches)
+    return tf.concat([widen(cast(each, dtype)) for each in rows], 1), dtype
+
+
+def split_like(batches: Iterable[tf.Tensor], joint: tf.Tensor) -> list[tf.Tensor]:
+    """Undoes `side_by_side`, and keeps any axes that `joint` has after its second."""
+    shapes = [dims_of(each)[1:] for each in batches]
+    parts = tf.split(joint, as_vector(list(map(size_of, shapes))), 1, len(shapes))
+    return [
+        tf.reshape(part, as_vector([-1, *shape, *dims_of(joint)[2:]]))
+        for part, shape in zip(parts, shapes, strict=True)
+    ]
+
+
+def _as_outputs(result: Any, batch: int | None) -> Any:
+    """A list with one member for each example is one array, as it is to TensorFlow."""
+    tensors = tf.nest.map_structure(tf.convert_to_tensor, result)
+    are_batches = all(y.shape[:1] == [batch] for y in tf.nest.flatten(tensors))
+    if isinstance(result, list | tuple) and len(result) == batch and not are_batches:
+        return tf.convert_to_tensor(result)
+    return tensors
 
 
 @dataclasses.dataclass(frozen=True)
 class ExampleCall:
-    """`x` is wide, so that no derivative is rounded on the way. Results get `dtype` at the end."""
+    """`x` is wide, so that no derivative is rounded on the way. Results get `dtype` at the end.
+
+    Attributes:
+        outputs: A tensor or a nested structure of them, as the function gave it.
+        aux: What else it gave, in a list, or an empty one.
+    """
 
     tape: GradientTape
     x: tf.Tensor
-    y: tf.Tensor
     dtype: tf.DType
+    outputs: Any
+    aux: list[Any]
 
     @classmethod
     def of(
-        cls, f: Callable[[Any], Any], x: Any, check: Callable[[tf.TensorShape], Any]
+        cls,
+        f: Callable[[Any], Any],
+        x: Any,
+        check: Callable[[tf.TensorShape], Any],
+        *,
+        has_aux: bool,
     ) -> "ExampleCall":
         """`check` gets the shape of an example before `f` is called."""
         require_function(f)
+        require_flags(has_aux=has_aux)
         wide, dtype, restored = _joined(x)
         check(wide.shape[1:])
         tape = GradientTape(persistent=True, watch_accessed_variables=False)
         record_of(tape).every_node = []  # A called function is run again, from its inputs.
         with tape:
             tape.watch(wide)
-            return cls(tape, wide, tf.convert_to_tensor(converted(f)(restored(wide))), dtype)
+            result = converted(f)(restored(wide))
+            outputs, *aux = value_and_aux(result) if has_aux else [result]
+            return cls(tape, wide, dtype, _as_outputs(outputs, wide.shape[0]), aux)
+
+    @property
+    def leaves(self) -> list[tf.Tensor]:
+        return tf.nest.flatten(self.outputs)
 
     def require_same_batch(self) -> None:
-        if not self.y.shape.rank or not self.y.shape[:1].is_compatible_with(self.x.shape[:1]):
-            raise ValueError(
-                "A derivative needs one input and one output with the same first dimension. "
-                f"Received: shapes {self.x.shape} and {self.y.shape}. Give several inputs as a "
-                "tuple or a dict, since a list counts as one array."
-            )
+        for y in self.leaves:
+            if not y.shape.rank or not y.shape[:1].is_compatible_with(self.x.shape[:1]):
+                raise ValueError(
+                    "A derivative needs inputs and outputs with the same first dimension. "
+                    f"Received: shapes {self.x.shape} and {y.shape}. Give several inputs as a "
+                    "tuple or a dict, since a list counts as one array. For other results, pass "
+                    "has_aux=True."
+                )
+
+    @functools.cached_property
+    def y(self) -> tf.Tensor:
+        """What is differentiated: all of the outputs, with zeros for their padding."""
+        with self.tape:
+            real = [_padding.where_real(_padding.mask_of(y), y) for y in self.leaves]
+            return side_by_side(real)[0] if tf.nest.is_nested(self.outputs) else real[0]
+
+    def by_output(self, derivative: tf.Tensor) -> list[tf.Tensor]:
+        """Splits a derivative of `y`, whose first axes are those of `y`."""
+        return (
+            split_like(self.leaves, derivative) if tf.nest.is_nested(self.outputs) else [derivative]
+        )
+
+    def packed(self, derivatives: Sequence[tf.Tensor], *, masked: bool = True) -> Any:
+        """In the outputs' structure, and with their masks."""
+        results = [cast(each, self.dtype) for each in derivatives]
+        for result, y in zip(results, self.leaves, strict=True):
+            if masked and (mask := _padding.mask_of(y)) is not None:
+                # A Keras mask has all but the last axis.
+                rank = mask.shape.rank + result.shape.rank - y.shape.rank
+                shape = as_vector(dims_of(result)[:rank])
+                keras_internals.with_mask(
+                    result, tf.broadcast_to(_padding.lined_up(mask, rank), shape)
+                )
+        return tf.nest.pack_sequence_as(self.outputs, results)
+
+    def with_aux(self, results: Any) -> Any:
+        return (results, *self.aux) if self.aux else results
 
     def jacobian(self, value: tf.Tensor) -> tf.Tensor:
         """Of `y` or of an earlier result, with the inputs on one axis, and recorded in its turn."""
@@ -148,7 +226,7 @@ class ExampleCall:
             raise NoForwardModeError(
                 "the path has a py_function, or a custom gradient in a called function or a loop"
             )
-        where = self.x.shape[0] != 1 and independence.interaction(steps, *keys, trusting=True)
+        where = self.x.shape[0] != 1 and independence.interaction(steps, *keys)
         if where:
             raise NoForwardModeError(f"examples may interact at {where}")
         return dataclasses.replace(linear, walk=walk, steps=steps)

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._dtypes import cast
+from mixedgrad._functional.arguments import as_python
 from mixedgrad._functional.examples import ExampleCall
 from mixedgrad._jacobians.linear import Linearization
 from mixedgrad._rules.series import Basis
@@ -22,6 +22,7 @@ def checked_indices(indices: Any) -> tuple[Index, ...]:
     def is_index(index: Any) -> bool:
         return isinstance(index, Sequence) and all(isinstance(i, numbers.Integral) for i in index)
 
+    indices = as_python(indices)
     if not isinstance(indices, Sequence) or not indices or not all(map(is_index, indices)):
         raise ValueError(
             "`indices` must be a list with a tuple of input positions for each derivative, such as "
@@ -70,8 +71,8 @@ def _by_tapes(indices: Sequence[Index], call: ExampleCall) -> list[tf.Tensor]:
 
 @unconverted
 def partials(
-    f: Callable[[Any], tf.Tensor], x: Any, indices: Sequence[Sequence[int]]
-) -> tuple[tf.Tensor, ...]:
+    f: Callable[[Any], Any], x: Any, indices: Sequence[Sequence[int]], *, has_aux: bool = False
+) -> tuple[Any, ...]:
     """Each example's partial derivatives of any order, from one call of `f`.
 
     It carries a Taylor series through `f`'s ops (Griewank and Walther, 2008, chapter 13), so the
@@ -84,22 +85,24 @@ def partials(
         16.0 144.0 32.0
 
     Args:
-        f: A function or layer from a batch to a batch, whose examples don't interact.
+        f: A function or layer from a batch to a batch, whose examples don't interact. It may return
+            a dict, a list or a tuple of batches.
         x: The batch, or a tuple or a dict of several, which `f` gets as one argument.
         indices: For each derivative, the inputs to differentiate by. They are numbered through one
             example's values, and on through several inputs. `()` gives the output itself.
+        has_aux: Whether `f` returns `(output, aux)`. The result is then `(derivatives, aux)`.
 
     Returns:
-        A tuple with a tensor for each, shaped like the output. Derivatives have `x`'s dtype.
+        A tuple with a result for each, shaped like the output. Derivatives have `x`'s dtype.
     """
     given = checked_indices(indices)
-    call = ExampleCall.of(f, x, functools.partial(_in_range, given))
+    call = ExampleCall.of(f, x, functools.partial(_in_range, given), has_aux=has_aux)
     ordered = _in_range(given, call.x.shape[1:])
     wanted = tuple(filter(None, dict.fromkeys(ordered)))
-    results: dict[Index, tf.Tensor] = {(): call.y}
+    results: dict[Index, Any] = {(): call.outputs}
     if wanted:
         call.require_same_batch()
         found = call.in_taylor_mode(functools.partial(_by_series, wanted), ("partials", wanted))
         pairs = zip(wanted, found or _by_tapes(wanted, call), strict=True)
-        results |= {index: cast(each, call.dtype) for index, each in pairs}
-    return tuple(results[index] for index in ordered)
+        results |= {index: call.packed(call.by_output(each)) for index, each in pairs}
+    return call.with_aux(tuple(results[index] for index in ordered))

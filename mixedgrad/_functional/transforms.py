@@ -10,17 +10,20 @@ import tensorflow as tf
 from mixedgrad import _sources
 from mixedgrad._cotangents import checked_like, flat_like
 from mixedgrad._dtypes import cast, wide_dtype, widen
+from mixedgrad._flags import require_flags
 from mixedgrad._functional.arguments import (
     ArgNums,
     as_tensors,
     dense,
     record_call,
     require_function,
+    value_and_aux,
 )
 from mixedgrad._jacobians.examples import map_examples
 from mixedgrad._jacobians.jacobian import Request
 from mixedgrad._jacobians.linear import Linearization
 from mixedgrad._notices import warn_once
+from mixedgrad._rules.products import guarded
 from mixedgrad._rules.walker import NoForwardModeError
 from mixedgrad._sources import Leaf, Structure
 from mixedgrad._tape import GradientTape, record_of
@@ -51,16 +54,12 @@ def value_and_grad(f: Function, argnums: ArgNums = 0, *, has_aux: bool = False) 
     With `has_aux`, that is `((value, aux), gradient)`.
     """
     require_function(f)
+    require_flags(has_aux=has_aux)
 
     @_like(f)
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         tape, result, sources = record_call(f, args, argnums, kwargs)
-        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-            raise TypeError(
-                "With has_aux=True, the function must return (value, aux). "
-                f"Received: a {type(result).__name__}."
-            )
-        value = as_tensors(result[0] if has_aux else result)
+        value = as_tensors(value_and_aux(result)[0] if has_aux else result)
         if not _is_scalar(value):
             raise ValueError(
                 "grad needs a function that returns a scalar. Received: "
@@ -148,7 +147,9 @@ def _through_jacobian(
         )
     jacobians = tape.jacobian(target.tensor, [leaf.tensor for leaf in sources], mode="reverse")
     terms = [
-        cast(tf.reduce_sum(widen(j) * t, tf.range(-tf.rank(t), 0)), wide_dtype(target.dtype))
+        cast(
+            tf.reduce_sum(guarded(t, widen(j)), tf.range(-tf.rank(t), 0)), wide_dtype(target.dtype)
+        )
         for j, t in zip(jacobians, tangents, strict=True)
         if j is not None and t is not None
     ]

@@ -44,6 +44,7 @@ require_attribute(
 reduces_across_workers = _trainer._collective_all_reduce_multi_worker
 supports_jit = _base_trainer.model_supports_jit
 in_symbolic_scope = _symbolic.in_symbolic_scope
+mask_of = _masking.get_keras_mask
 untracked = _tracking.no_automatic_dependency_tracking
 
 
@@ -67,12 +68,15 @@ def stored_value(variable: keras.Variable) -> Any:
     return variable._value if mapped is None else mapped
 
 
+def with_mask(tensor: Any, mask: Any) -> Any:
+    if mask is not None:
+        _masking.set_keras_mask(tensor, mask)
+    return tensor
+
+
 def with_mask_of(original: Any, copy: Any) -> Any:
     """Gives `copy` the Keras mask that travels with `original`."""
-    mask = _masking.get_keras_mask(original)
-    if mask is not None:
-        _masking.set_keras_mask(copy, mask)
-    return copy
+    return with_mask(copy, mask_of(original))
 
 
 def takes_argument(layer: keras.Layer, name: str) -> bool:
@@ -110,6 +114,11 @@ def shadowed(owner: Any, name: str, value: Any) -> Iterator[None]:
 def defining_class(cls: type, name: str) -> type:
     """The class among `cls` and its bases that defines `name`."""
     return next(base for base in cls.__mro__ if name in vars(base))
+
+
+def compiled_optimizer(model: keras.Model) -> keras.optimizers.Optimizer | None:
+    """The one that Keras's `compile` was last given."""
+    return model._compile_config.config["optimizer"] if hasattr(model, "_compile_config") else None
 
 
 def replace_optimizer(model: keras.Model, optimizer: keras.optimizers.Optimizer) -> None:
