@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from mixedgrad import _padding
 from mixedgrad._functional import derivatives, partials
 from mixedgrad._tf import keras_internals
 
@@ -18,10 +19,11 @@ class _OfLayer(Wrapper):
         self.supports_masking = True
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
-        """The wrapped layer uses the mask, which doesn't fit the shape of a derivative."""
+        """Each result gets its mask as it is computed."""
 
     def _function(self, inputs: Any, training: Any, mask: Any) -> tuple[Callable[[Any], Any], Any]:
         """The wrapped layer and its argument. Here a list is several inputs, as in Keras."""
+        inputs = _padding.carrying(inputs, mask)
 
         def function(x: Any) -> Any:
             given = tf.nest.pack_sequence_as(inputs, tf.nest.flatten(x))
@@ -39,7 +41,7 @@ class Derivative(_OfLayer):
         TensorShape([4, 3, 2])
 
     Args:
-        layer: A layer or model with one output, kept as `.layer`. It may have several inputs.
+        layer: A layer or model, kept as `.layer`. It may have several inputs and outputs.
         kind: As for `mixedgrad.derivatives`: one kind, or a tuple for a tuple of results.
         features: Indices of the last input axis to differentiate by.
         samples: The number of random directions for a Laplacian or a divergence. They differ by
@@ -96,7 +98,7 @@ class Partials(_OfLayer):
         TensorShape([4, 1])
 
     Args:
-        layer: A layer or model with one output, kept as `.layer`. It may have several inputs.
+        layer: A layer or model, kept as `.layer`. It may have several inputs and outputs.
         indices: As for `mixedgrad.partials`: for each derivative, the inputs to differentiate by.
     """
 

@@ -8,7 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mixedgrad._functional.arguments import require_count
+from mixedgrad import _padding
+from mixedgrad._functional.arguments import as_python, require_count
 from mixedgrad._norms import RecordedCall
 from mixedgrad._notices import warn_once
 from mixedgrad._rules.registry import entry_for
@@ -36,7 +37,8 @@ def require_number(name: str, value: Any) -> None:
 def _checked_selection(name: str, selection: Selection) -> list[int | str] | None:
     if selection is None:
         return None
-    keys: list[Any] = list(selection) if isinstance(selection, list | tuple) else [selection]
+    given = as_python(selection)
+    keys: list[Any] = given if isinstance(given, list) else [given]
     if (
         not keys
         or not all(isinstance(key, int | str) for key in keys)
@@ -115,7 +117,9 @@ class Penalty(Wrapper):
         raise NotImplementedError
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        return self.layer.compute_mask(inputs, previous_mask)
+        """A model has no rule for this, and puts masks on its outputs as it runs."""
+        has_rule = self.layer.supports_masking
+        return self.layer.compute_mask(inputs, previous_mask) if has_rule else None
 
     @unconverted
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -151,7 +155,7 @@ class Penalty(Wrapper):
             return self._call_layer(inputs, args, training, mask, kwargs)
         call = RecordedCall.of(
             lambda x: self._call_layer(x, args, training, mask, kwargs),
-            inputs,
+            _padding.carrying(inputs, mask),
             lambda x: _select("inputs", self._input_keys, x),
             lambda y: _select("outputs", self._output_keys, y),
         )
@@ -167,12 +171,11 @@ class Penalty(Wrapper):
 
         def penalty() -> tf.Tensor:
             values = tf.cast(self._per_example(call, seed), tf.float32)
+            real = call.has_real_input()
+            count = tf.size(values) if real is None else tf.math.count_nonzero(real)
             # A replica's share of a last short batch can be empty.
-            return (
-                self.every
-                * tf.reduce_sum(values)
-                / tf.cast(tf.maximum(tf.size(values), 1), tf.float32)
-            )
+            divisor = tf.cast(tf.maximum(count, 1), tf.float32)
+            return self.every * tf.reduce_sum(_padding.where_real(real, values)) / divisor
 
         if self.every == 1:
             return penalty()

@@ -6,8 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from mixedgrad import _padding
 from mixedgrad._core import recorder
-from mixedgrad._dtypes import cast, widen
+from mixedgrad._dtypes import cast, wide_dtype, widen
 from mixedgrad._functional.arguments import dense
 from mixedgrad._notices import warn_once
 from mixedgrad._shapes import as_vector, shape_of
@@ -24,12 +25,17 @@ def _floats(values: Sequence[Any]) -> Vectors:
 
 @dataclasses.dataclass(frozen=True)
 class RecordedCall:
-    """`result` is what the function returned; `inputs` and `outputs` are the chosen floats."""
+    """`result` is what the function returned; `inputs` and `outputs` are the chosen floats.
+
+    Padded positions are left out of every derivative, on both sides.
+    """
 
     tape: GradientTape
     result: Any
     inputs: Vectors
     outputs: Vectors
+    input_masks: list[tf.Tensor | None]
+    output_masks: list[tf.Tensor | None]
 
     @classmethod
     def of(
@@ -51,19 +57,16 @@ class RecordedCall:
                 "model from the embedding onward, so that its input is the embedded sequence."
             )
         # Watching a float32 copy of a half input keeps its gradient from being rounded.
-        wide = {id(value): widen(value) for value in chosen}
+        wide = {id(value): tf.identity(widen(value)) for value in chosen}
+
+        def seen(value: Any) -> Any:
+            if id(value) not in wide:
+                return value
+            return _padding.watched_where_real(cast(wide[id(value)], value.dtype), value)
+
         with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(list(wide.values()))
-            result = function(
-                tf.nest.map_structure(
-                    lambda v: (
-                        keras_internals.with_mask_of(v, cast(wide[id(v)], v.dtype))
-                        if id(v) in wide
-                        else v
-                    ),
-                    x,
-                )
-            )
+            result = function(tf.nest.map_structure(seen, x))
         outputs = _floats(choose_outputs(result))
         if not outputs:
             raise ValueError(
@@ -76,7 +79,27 @@ class RecordedCall:
                 "A float16 penalty is being differentiated by the stock tape, where its gradient "
                 "can underflow. Train with mixedgrad.attach(model), or on mixedgrad.GradientTape."
             )
-        return cls(tape, result, list(wide.values()), outputs)
+        masks = (list(map(_padding.mask_of, each)) for each in (chosen, outputs))
+        return cls(tape, result, list(wide.values()), outputs, *masks)
+
+    def has_real_input(self) -> tf.Tensor | None:
+        """For each example, or `None` if all have."""
+        masks = [mask for mask in self.input_masks if mask is not None]
+        if len(masks) < len(self.input_masks):
+            return None
+        return tf.reduce_any([tf.reduce_any(m, list(range(1, m.shape.rank))) for m in masks], 0)
+
+    def at_real_outputs(self, vectors: Sequence[tf.Tensor]) -> Vectors:
+        return list(map(_padding.where_real, self.output_masks, vectors))
+
+    def ones(self) -> Vectors:
+        return self.at_real_outputs([tf.ones_like(y, wide_dtype(y.dtype)) for y in self.outputs])
+
+    def output_count(self) -> tf.Tensor:
+        """For each example, or for all alike."""
+        if all(mask is None for mask in self.output_masks):
+            return tf.cast(sum(tf.reduce_prod(tf.shape(y)[1:]) for y in self.outputs), self.dtype)
+        return self.squared_norm(self.ones())
 
     @property
     def dtype(self) -> tf.DType:
@@ -96,32 +119,29 @@ class RecordedCall:
             for vector in vectors
         ]
 
-    def pull_back(self, cotangents: Vectors | None) -> Vectors:
+    def pull_back(self, cotangents: Vectors) -> Vectors:
         return dense(self.tape.gradient(self.outputs, self.inputs, cotangents, "zero"))
 
     def random_units(self, seed: tf.Tensor, draw: int) -> Vectors:
         """A direction among the outputs for each example, uniform on the sphere."""
-        return self.unit(
-            [
-                tf.random.stateless_normal(
-                    as_vector(shape_of(y)),
-                    seed + tf.constant([0, draw * len(self.outputs) + index], seed.dtype) * 2**32,
-                    dtype=widen(y).dtype,
-                    alg="philox",
-                )
-                for index, y in enumerate(self.outputs)
-            ]
-        )
+        drawn = [
+            tf.random.stateless_normal(
+                as_vector(shape_of(y)),
+                seed + tf.constant([0, draw * len(self.outputs) + index], seed.dtype) * 2**32,
+                dtype=widen(y).dtype,
+                alg="philox",
+            )
+            for index, y in enumerate(self.outputs)
+        ]
+        return self.unit(self.at_real_outputs(drawn))
 
 
 def squared_jacobian_norm(call: RecordedCall, projections: int | None, seed: Any) -> tf.Tensor:
     if projections is None:
-        return call.squared_norm(
-            [call.tape.batch_jacobian(y, x) for y in call.outputs for x in call.inputs]
-        )
-    width = sum(tf.reduce_prod(tf.shape(y)[1:]) for y in call.outputs)
+        by_input = ([call.tape.batch_jacobian(y, x) for y in call.outputs] for x in call.inputs)
+        return sum(call.squared_norm(call.at_real_outputs(each)) for each in by_input)
     draws = (call.pull_back(call.random_units(seed, draw)) for draw in range(projections))
-    return sum(map(call.squared_norm, draws)) * (tf.cast(width, call.dtype) / projections)
+    return sum(map(call.squared_norm, draws)) * (call.output_count() / projections)
 
 
 def root(squared: tf.Tensor) -> tf.Tensor:
@@ -138,7 +158,7 @@ def squared_gradient_norm(call: RecordedCall) -> tf.Tensor:
             "A softmax sums to 1, so the gradient of its summed output is zero and this penalty "
             "does nothing. Wrap the layers that give the logits, and apply the softmax after."
         )
-    return call.squared_norm(call.pull_back(None))
+    return call.squared_norm(call.pull_back(call.ones()))
 
 
 def squared_spectral_norm(call: RecordedCall, iterations: int, seed: Any) -> tf.Tensor:
@@ -151,6 +171,8 @@ def squared_spectral_norm(call: RecordedCall, iterations: int, seed: Any) -> tf.
     right = pulled
     for _ in range(iterations):
         directions = [tf.stop_gradient(each) for each in call.unit(right)]
-        pushed = dense(transposing.gradient(pulled, probe, directions, "zero"))
+        pushed = call.at_real_outputs(
+            dense(transposing.gradient(pulled, probe, directions, "zero"))
+        )
         right = call.pull_back([tf.stop_gradient(each) for each in call.unit(pushed)])
     return call.squared_norm(right)
