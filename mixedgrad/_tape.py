@@ -10,12 +10,14 @@ import tensorflow as tf
 
 from mixedgrad import _sources, _tape_options
 from mixedgrad._core import explain, hooks
+from mixedgrad._core.factors import Factors, last_factors
 from mixedgrad._core.numerics import Checker
 from mixedgrad._core.record import Record
 from mixedgrad._core.self_check import require_working_tensorflow
 from mixedgrad._core.walk import Walk
 from mixedgrad._cotangents import cotangents_for
 from mixedgrad._dtypes import rounded
+from mixedgrad._flags import require_flags
 from mixedgrad._jacobians.jacobian import Request, jacobians, require_room
 from mixedgrad._jacobians.linear import Linearization
 from mixedgrad._recompute.gradient import frugally
@@ -41,7 +43,8 @@ class GradientCall(NamedTuple):
 
     tape: "GradientTape"
     targets: Sequence[tf.Tensor]
-    weighted: bool  # By `output_gradients`.
+    cotangents: Sequence[tf.Tensor]  # Empty unless `output_gradients` were given.
+    factors: Factors
     pairs: Sequence[tuple[Any, Any]]  # Each source, and its gradient.
 
 
@@ -119,6 +122,8 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
     ) -> None:
         require_working_tensorflow()
         _tape_options.require_valid({"kernels": kernels, "activation_memory": activation_memory})
+        require_flags(persistent=persistent, watch_accessed_variables=watch_accessed_variables)
+        require_flags(rescale=rescale, check_numerics=check_numerics)
         self._persistent, self._watch_accessed = persistent, watch_accessed_variables
         self._options = Options(rescale=rescale, kernels=resolved_kernels(kernels))
         self._check_numerics, self._activation_memory = check_numerics, float(activation_memory)
@@ -232,6 +237,8 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
         cotangents = cotangents_for(targets, output_gradients)
         run = frugally(self._record, self._activation_memory)
         linear = self._linearize(targets, structure.leaves)
+        listeners = _listeners.get()
+        factors = last_factors(linear.steps if listeners else (), (y.key for y in linear.targets))
         adjoints = run(functools.partial(linear.pull_back_once, cotangents, self._record.declined))
         gradients = structure.pack(
             [
@@ -241,10 +248,11 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
                 for adjoint, leaf in zip(adjoints, structure.leaves, strict=True)
             ]
         )
-        for listener in _listeners.get():
+        for listener in listeners:
             pairs = list(zip(tf.nest.flatten(sources), tf.nest.flatten(gradients), strict=False))
             tensors = [leaf.tensor for leaf in targets]
-            listener(GradientCall(self, tensors, output_gradients is not None, pairs))
+            given = [] if output_gradients is None else [c for c in cotangents if c is not None]
+            listener(GradientCall(self, tensors, given, factors, pairs))
         return gradients
 
     def _jacobians(

@@ -7,10 +7,15 @@ import numbers
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ParamSpec
 
+from mixedgrad._flags import require_flags
 from mixedgrad._rules.kernels import KERNELS
 
 TapeOptions = Mapping[str, Any]
 _NAMES = ("activation_memory", "check_numerics", "kernels", "rescale")
+OPTIMIZERS_NAMES = (
+    *("initial_scale", "dynamic_growth_steps", "dynamic", "min_scale", "max_scale", "hysteresis"),
+    *("max_consecutive_skips", "spike_factor", "master_weights"),
+)
 _Arguments = ParamSpec("_Arguments")
 
 # The defaults of every thread, which `install` sets.
@@ -20,11 +25,18 @@ _of_this_step: contextvars.ContextVar[TapeOptions] = contextvars.ContextVar("tap
 
 def require_valid(options: TapeOptions) -> None:
     unknown = [name for name in options if name not in _NAMES]
+    if misplaced := [name for name in unknown if name in OPTIMIZERS_NAMES]:
+        given = ", ".join(f"{name}={options[name]!r}" for name in misplaced)
+        raise TypeError(
+            f"`{misplaced[0]}` is the optimizer's option, not the tape's. Received: {given}. "
+            f"Compile with mixedgrad.LossScaleOptimizer(optimizer, {given})."
+        )
     if unknown:
         raise TypeError(
             f"Options must be keyword options of GradientTape: {', '.join(_NAMES)}. "
             f"Received: {', '.join(unknown)}."
         )
+    require_flags(**{name: options.get(name) for name in ("check_numerics", "rescale")})
     kernels = options.get("kernels", "auto")
     if not isinstance(kernels, str) or kernels not in KERNELS:
         raise ValueError(f"`kernels` must be one of {KERNELS}. Received: kernels={kernels!r}.")

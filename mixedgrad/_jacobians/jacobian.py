@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._core.recall import all_restored
+from mixedgrad._flags import require_flags
 from mixedgrad._jacobians import cache, modes
 from mixedgrad._jacobians.linear import Linearization
 from mixedgrad._jacobians.rows import DEFAULT_MAX_BYTES, Limits, announce_loop
@@ -51,6 +52,7 @@ class Request:
             raise ValueError(
                 f"`mode` must be 'auto', 'reverse' or 'forward'. Received: mode={mode!r}."
             )
+        require_flags(experimental_use_pfor=vectorize)
         _positive("parallel_iterations", parallel_iterations)
         _positive("max_bytes", max_bytes)
         rows = parallel_iterations and int(min(parallel_iterations, 2**30))

@@ -1,6 +1,7 @@
 """TensorFlow's private eager machinery: tensor identity, the stock tape's state, hook points."""
 
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -94,13 +95,27 @@ def stock_tape_is_recording() -> bool:
     return not (_pywrap.TFE_Py_TapeSetIsEmpty() or recording_is_stopped())
 
 
-@functools.cache
+def import_aliases_of_the_tape() -> None:
+    """`import tensorflow.compat.v2` makes a second module, which takes the stock tape's name."""
+    compat = ("compat.v1", "compat.v2")
+    nested = (f"{outer}.{inner}" for outer in compat for inner in compat)
+    for name in ("autodiff", *compat, "compat.v2.autodiff", *nested):
+        importlib.import_module(f"tensorflow.{name}")
+
+
 def modules_that_export_the_tape() -> list[Any]:
-    """`tf`, `tf.autodiff`, and their twins under `tf.compat`, all of which `tf` itself imports."""
+    """`tf`, `tf.autodiff`, and their twins under `tf.compat`."""
+    return _exporting_modules(len(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)
+def _exporting_modules(imported: int) -> list[Any]:
+    """Looked for again only when the number of `imported` modules has changed."""
     modules = (
         module
         for name, module in list(sys.modules.items())
-        if name == "tensorflow" or name.startswith(("tensorflow._api.", "tensorflow.compat."))
+        if name in ("tensorflow", "tensorflow.autodiff")
+        or name.startswith(("tensorflow._api.", "tensorflow.compat."))
     )
     return list({id(each): each for each in modules if "GradientTape" in vars(each)}.values())
 

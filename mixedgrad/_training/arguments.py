@@ -37,6 +37,6 @@ def require_spike_factor(factor: Any) -> None:
     _require(valid, "spike_factor", "None or a finite number above 1", factor)
 
 
-def require_flags(**flags: Any) -> None:
+def require_booleans(**flags: Any) -> None:
     for name, flag in flags.items():
         _require(flag in (True, False), name, "True or False", flag)

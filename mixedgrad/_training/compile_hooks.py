@@ -42,6 +42,13 @@ def set_tape_options(model: keras.Model, options: _tape_options.TapeOptions) -> 
 
 
 def on_make_function(original: Method, model: keras.Model, step_function: step.Step) -> step.Step:
+    make = functools.partial(_make_function, original, model, step_function)
+    if step_function != model.train_step:
+        return make()
+    return step.with_reports(model, step.kept_current(model, make))
+
+
+def _make_function(original: Method, model: keras.Model, step_function: step.Step) -> step.Step:
     training = step_function == model.train_step
     if training and getattr(model, "_mixedgrad_compiles_replicas", False) and not model.run_eagerly:
         step_function = functools.partial(compiled_replicas.train_step, model)
@@ -56,10 +63,8 @@ def on_make_function(original: Method, model: keras.Model, step_function: step.S
 
     if _on_several_workers(model):
         # Keras averages the workers' logs over an axis 0, which scalars don't have.
-        function = original(lambda data: tf.nest.map_structure(_with_leading_axis, run(data)))
-    else:
-        function = original(run)
-    return step.with_reports(model, function) if training else function
+        return original(lambda data: tf.nest.map_structure(_with_leading_axis, run(data)))
+    return original(run)
 
 
 def _with_leading_axis(value: Any) -> tf.Tensor:

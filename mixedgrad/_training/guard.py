@@ -22,6 +22,7 @@ from mixedgrad._tf.runtime import unconverted
 from mixedgrad._training import gradients, journal, replicas
 from mixedgrad._training.aftermath import Aftermath, Updates
 from mixedgrad._training.ledger import BAD_LOSS, HEALTHY, Cause, Kind, Ledger, code_if
+from mixedgrad._training.scale_use import Finding, ScaleUse
 from mixedgrad._training.tallies import AnyTally, Tally
 
 
@@ -63,6 +64,7 @@ class Guard:
         # While an `apply` has the last word: what it alone wrote, and so only if all was well.
         self._conditional: set[int] | None = None
         self._updates, self._in_update = Updates(set(), []), False
+        self.scale_use = ScaleUse()
         write(ledger.cause, HEALTHY)
 
     def _find(self, code: tf.Tensor) -> None:
@@ -72,11 +74,15 @@ class Guard:
         self._conditional = None
 
     def hear_of(self, call: _tape.GradientCall) -> None:
+        if self.journal.is_on_top():
+            self.scale_use.hear_of(call)
+        elif any(hasattr(source, "handle") for source, _ in call.pairs):
+            self.scale_use.unseen = True
         if not self.journal.is_within_reach() or graphs.will_be_vectorized():
             return
         pairs = [(source, found) for source, found in call.pairs if hasattr(source, "trainable")]
         self._taped.update({journal.key(v): found for v, found in pairs if hasattr(v, "handle")})
-        for loss in call.targets if pairs and not call.weighted else ():
+        for loss in call.targets if pairs and not call.cotangents else ():
             # A float16 loss may overflow when it is scaled, and still give good gradients.
             if loss.dtype == tf.float16:
                 self._find(code_if(tf.reduce_any(tf.math.is_nan(loss)), BAD_LOSS))
@@ -128,10 +134,22 @@ class Guard:
                 self._check_writes()
             return read(self._ledger.cause)
 
-    def has_read_a_scale(self, tally: Tally) -> bool:
-        """Any optimizer's will do, since a step may scale all its losses with one."""
-        scales = (each.optimizer.dynamic_scale for each in (tally, *self._tallies()))
-        return not self.journal.used.isdisjoint(journal.keys(scales))
+    def note_initial_scale_read(self) -> None:
+        self.scale_use.as_number |= self.journal.is_listening and not self._in_update
+
+    def judge_scaling(
+        self, tally: Tally, given: Sequence[Any], variables: Sequence[Any], *, called: bool
+    ) -> Finding:
+        """Whether these gradients carry the scale. `called`: `scale_loss` has been called."""
+        if self._standard:
+            return Finding(scaled=called)
+        ours = [each.optimizer for each in (tally, *self._tallies()) if isinstance(each, Tally)]
+        scales = journal.keys(each.optimizer.dynamic_scale for each in (tally, *self._tallies()))
+        used = called or self.scale_use.as_number or not self.journal.used.isdisjoint(scales)
+        if not self.journal.is_on_top():  # In a branch or a loop, the trail is out of sight.
+            return Finding(scaled=used, certain=not used)
+        with self.journal.paused():
+            return self.scale_use.judge(given, variables, ours, used=used)
 
     def adopt(self, tally: Tally) -> None:
         self._ledger.used[id(tally.optimizer)] = tally

@@ -16,10 +16,7 @@ _NEVER = 2**62
 
 class Kind(enum.Enum):
     NONE = ""
-    LOSS = (
-        "the loss was inf or NaN. Look for inf or NaN in the data or the labels, and for "
-        "activations that overflow float16 (mixedgrad.stabilize(model, x) repairs those)"
-    )
+    LOSS = "the loss was inf or NaN. Look for {causes}"
     STATE = "it would have left inf or NaN in {name}. Look for extreme values in the data"
     GRADIENT = (
         "the gradient of {name} was inf, NaN or too large to square, which no lower loss scale "
@@ -38,9 +35,6 @@ class Cause:
     kind: Kind
     name: str = ""
     optimizer: int | None = None
-
-    def __str__(self) -> str:
-        return self.kind.value.format(name=self.name)
 
 
 HEALTHY, BAD_LOSS = 0, 1
@@ -62,6 +56,7 @@ class Ledger:
         used: The optimizers that scale or skip, and that the step has applied, by `id`.
         counting: Those that count the skips. `spare` does where the model has none of ours.
         logged: The names that the step added to its logs.
+        has_float16: Whether any of the model's layers computes in it.
     """
 
     def __init__(self, spare: Tally) -> None:
@@ -72,6 +67,7 @@ class Ledger:
         self.used: dict[int, AnyTally] = {}
         self.counting: list[Tally] = []
         self.logged: tuple[str, ...] = ()
+        self.has_float16 = False
         self._codes = {Cause(Kind.NONE): HEALTHY, Cause(Kind.LOSS): BAD_LOSS}
         self._warnings: set[str] = set()
 
@@ -93,6 +89,15 @@ class Ledger:
     def _cause_in(self, variable: tf.Variable) -> Cause:
         return list(self._codes)[int(variable.numpy())]
 
+    def _likely_causes(self) -> str:
+        overflow = (
+            "activations that overflow float16 (mixedgrad.stabilize(model, x) repairs those), "
+        )
+        return (
+            f"inf or NaN in the data or the labels, {overflow * self.has_float16}a log, root or "
+            "division at 0 (check_numerics=True names the op), or too high a learning rate"
+        )
+
     def report(self) -> int:
         """Warns or raises if it is due. Returns how many more steps can't reach the limit."""
         if self.clipped.numpy():
@@ -104,8 +109,10 @@ class Ledger:
                 "scale_loss, which an attached model doesn't need."
             )
         if self.unexplained.numpy():
+            cause = self._cause_in(self.unexplained)
+            reason = cause.kind.value.format(name=cause.name, causes=self._likely_causes())
             self.warn_once(
-                f"A training step was skipped because {self._cause_in(self.unexplained)}. "
+                f"A training step was skipped because {reason}. "
                 "Later skips show only in skipped_steps."
             )
         return min(self._skips_left(tally.optimizer) for tally in self.counting)
@@ -121,9 +128,8 @@ class Ledger:
             raise FloatingPointError(
                 f"Training needs finite steps. Received: {skips} in a row with an inf or NaN, at a "
                 f"loss scale of {scale:g}. They were skipped, and the model's variables are as "
-                "they were after its last good step. Likely causes: inf or NaN in the data or the "
-                "labels, activations that overflow float16 (mixedgrad.stabilize(model, x) finds "
-                "and repairs those), a log, root or division at 0 (check_numerics=True names the "
-                "op), or too high a learning rate. max_consecutive_skips=None lifts this limit."
+                "they were after its last good step. "
+                f"Likely causes: {self._likely_causes()}. "
+                "max_consecutive_skips=None lifts this limit."
             )
         return left

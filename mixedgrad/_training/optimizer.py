@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,9 @@ import keras
 import tensorflow as tf
 
 from mixedgrad._dtypes import widen
+from mixedgrad._flags import require_flags
 from mixedgrad._notices import warn_once
+from mixedgrad._tape_options import OPTIMIZERS_NAMES
 from mixedgrad._tf import graphs, keras_internals
 from mixedgrad._tf.runtime import converted, key_of, unconverted
 from mixedgrad._training import (
@@ -23,6 +26,7 @@ from mixedgrad._training import (
     replicas,
     rounding,
     saved_state,
+    scale_use,
 )
 from mixedgrad._training.forwarding import InnerOption, WithExtras, belongs_to_inner
 from mixedgrad._training.ledger import BAD_LOSS, code_if
@@ -30,11 +34,9 @@ from mixedgrad._training.spikes import Spikes
 from mixedgrad._training.tallies import COUNTERS, Tally
 from mixedgrad._training.update import Update
 
-_OPTIONS = (
-    *("name", "initial_scale", "dynamic_growth_steps", "dynamic"),
-    *("min_scale", "max_scale", "hysteresis", "max_consecutive_skips", "spike_factor"),
-    "master_weights",
-)
+_OPTIONS = ("name", *OPTIMIZERS_NAMES)
+# A traced step holds these as constants.
+_TRACED_OPTIONS = frozenset(OPTIMIZERS_NAMES) - {"max_consecutive_skips", "master_weights"}
 
 
 class _Pending(threading.local):
@@ -44,6 +46,13 @@ class _Pending(threading.local):
         self.losses: list[tf.Tensor] = []
         self.scaled: set[int] | None = None  # The keys of what `get_unscaled_gradients` was given.
         self.apply_inner: Callable[..., None] | None = None  # If not the inner one's `apply`.
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
+
+class _Traces(weakref.WeakSet[tf.Graph]):
+    """The graphs, outside any guarded step, that hold an `apply`. A copy has none."""
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
@@ -94,8 +103,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     """
 
     built: bool
-    # Whether a guarded step took the scale without `scale_loss`. `None` until one has run.
-    _scaled_by_hand: bool | None = None
+    # Whether a guarded step's gradients carry the scale. `None` until one has run.
+    _step_scales: bool | None = None
+    _revision = 0  # Counts the changes of `_TRACED_OPTIONS`.
     inner_optimizer: keras.optimizers.Optimizer
 
     clipnorm = InnerOption()
@@ -129,7 +139,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         if max_consecutive_skips is not None:
             arguments.require_counts(max_consecutive_skips=max_consecutive_skips)
         arguments.require_spike_factor(spike_factor)
-        arguments.require_flags(master_weights=master_weights)
+        arguments.require_booleans(master_weights=master_weights)
+        require_flags(dynamic=dynamic)
 
         super().__init__(inner_optimizer, float(initial_scale), dynamic_growth_steps, name=name)
         self.dynamic, self.hysteresis = bool(dynamic), hysteresis
@@ -143,6 +154,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         self.spike_factor = spike_factor
         for attribute, value in (("_pending", _Pending()), ("_master_of", {}), ("_unloaded", None)):
             keras_internals.set_untracked(self, attribute, value)
+        keras_internals.set_untracked(self, "_own_traces", _Traces())
         self._forwards = True
 
     def __getattr__(self, name: str) -> Any:
@@ -154,12 +166,27 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         return functools.wraps(value)(masters_in_step(self)(value))
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in _TRACED_OPTIONS and vars(self).get("_forwards"):
+            self._note_change(name, value)
         if not name.startswith("_") and belongs_to_inner(self, name):
             setattr(self.inner_optimizer, name, value)
         elif name == "spike_factor":
             self._set_spike_factor(value)
         else:
             super().__setattr__(name, value)
+
+    def _note_change(self, name: str, value: Any) -> None:
+        """An attached model traces its step again. Nobody does that for other traces."""
+        require_flags(dynamic=value if name == "dynamic" else None)
+        if value == getattr(self, name):
+            return
+        self._revision += 1
+        if self._own_traces:
+            warn_once(
+                f"{name} was changed after a step was traced, and that trace keeps the old value. "
+                "Make the tf.function again, or compile the model again. An attached model needs "
+                "neither."
+            )
 
     @property
     def master_weights(self) -> bool:
@@ -168,10 +195,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     @property
     def initial_scale(self) -> float:
-        step = guard.current()
-        if step is not None and step.journal.is_listening and self._scaled_by_hand is None:
-            # A step that reads the scale is taken to multiply its loss by it.
-            self._scaled_by_hand = True
+        if (step := guard.current()) is not None:
+            step.note_initial_scale_read()
         return self._initial_scale
 
     @initial_scale.setter
@@ -264,6 +289,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         if self._calls_overrides:
             loss = self.inner_optimizer.scale_loss(loss)
         self._loss_was_scaled = True
+        if guard.current() is None:
+            self._step_scales = None
         self._pending.losses[:] = [loss]
         scale = tf.cast(self.dynamic_scale.value, loss.dtype)
         if graphs.under_xla() and tf.distribute.has_strategy():
@@ -279,18 +306,24 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def get_unscaled_gradients(self, grads: Sequence[Any]) -> list[Any]:
         """Divides out the scale, as in Keras 2. The next `apply` then doesn't do it again."""
         self._pending.scaled = (self._pending.scaled or set()) | _keys(grads)
-        return list(map(self._unscale, grads)) if self._uses_scale() else list(grads)
+        self._judge_scaling(grads)
+        return list(map(self._unscale, grads)) if self._scales else list(grads)
 
-    def _uses_scale(self) -> bool:
-        """False if a guarded step takes no notice of a dynamic scale, which is then left out."""
+    def _judge_scaling(self, grads: Sequence[Any], variables: Sequence[Any] = ()) -> None:
+        """A step that has scaled once goes on doing so: it may keep gradients for a later one."""
         step = guard.current()
-        if step is not None and self._scaled_by_hand is None:
-            self._scaled_by_hand = step.has_read_a_scale(tally_of(self))
-        return self._scales
+        if step is None or self._step_scales:
+            return
+        called = self._loss_was_scaled
+        scaled, certain = step.judge_scaling(tally_of(self), grads, variables, called=called)
+        self._step_scales = scaled or (called and not certain)
+        if not (certain or called) and (self.dynamic or self._initial_scale != 1):
+            warn_once(scale_use.DOUBT.format("does" if scaled else "doesn't"))
 
     @property
     def _scales(self) -> bool:
-        return self._loss_was_scaled or self._scaled_by_hand is not False or not self.dynamic
+        """False if a guarded step takes no notice of a dynamic scale, which is then left out."""
+        return self._step_scales is not False or not self.dynamic
 
     def _unscale(self, gradient: Any) -> Any:
         if gradient is None:
@@ -325,7 +358,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         if not len(grads):
             return
         variables, step = self._variables_for(grads, trainable_variables), guard.current()
-        self._uses_scale()
+        self._judge_scaling(grads, variables)
         if not self.built:
             unheard = contextlib.nullcontext() if step is None else step.journal.paused()
             with unheard, keras.name_scope(self.name):
@@ -333,6 +366,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         if step is not None:
             step.adopt(tally_of(self))
             step = step if step.journal.is_within_reach() else None
+        if step is None and not tf.executing_eagerly():
+            self._own_traces.add(graphs.outside_control_flow(graphs.current_graph()))
         apply_inner = self._pending.apply_inner or self.inner_optimizer.apply
         update = functools.partial(
             replicas.update_together,
@@ -368,11 +403,11 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         # Someone who unscaled only to look at the gradients passes the scaled ones here.
         if not self._scales or (scaled is not None and scaled.isdisjoint(_keys(grads))):
             return list(grads)
-        if self.dynamic or self.initial_scale != 1:
-            if not (self._loss_was_scaled or self._scaled_by_hand):
+        if self.dynamic or self._initial_scale != 1:
+            if not (self._loss_was_scaled if self._step_scales is None else self._step_scales):
                 warn_once(
                     "LossScaleOptimizer divides gradients by its scale, but scale_loss was never "
-                    f"called, so updates are about {self.initial_scale:g} times too small. "
+                    f"called, so updates are about {self._initial_scale:g} times too small. "
                     "Differentiate optimizer.scale_loss(loss), computed inside the tape. To clip "
                     "or otherwise use the gradients, take get_unscaled_gradients of them first."
                 )
@@ -452,6 +487,11 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 def tally_of(optimizer: LossScaleOptimizer) -> Tally:
     spikes = None if optimizer.spike_factor is None else optimizer._spikes
     return Tally(optimizer, spikes, optimizer._scales)
+
+
+def revision_of(optimizer: keras.optimizers.Optimizer) -> int:
+    """A number that changes whenever an option does that a trace holds as a constant."""
+    return optimizer._revision if isinstance(optimizer, LossScaleOptimizer) else 0
 
 
 def bypass_inner_overrides(optimizer: LossScaleOptimizer) -> None:

@@ -64,6 +64,7 @@ def on_this_thread() -> Iterator[None]:
 
 @contextlib.contextmanager
 def everywhere() -> Iterator[None]:
+    runtime.import_aliases_of_the_tape()
     _everywhere.set()
     try:
         with _rebound():

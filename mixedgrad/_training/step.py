@@ -13,7 +13,7 @@ from mixedgrad._tf.distribution import read
 from mixedgrad._tf.runtime import converted, unconverted
 from mixedgrad._training import guard, logs, missing_gradients, rebinding, wrapping
 from mixedgrad._training.ledger import Ledger
-from mixedgrad._training.optimizer import LossScaleOptimizer, tally_of
+from mixedgrad._training.optimizer import LossScaleOptimizer, revision_of, tally_of
 from mixedgrad._training.tallies import AnyTally, KerasTally
 
 Step = Callable[[Any], Any]
@@ -62,6 +62,7 @@ def _guarded(model: keras.Model, ledger: Ledger, step: Callable[[], Any]) -> Any
     with guard.watching(watch), logs.tracing_results(_metrics(model)) as origins:
         reported = step()
         skipped = watch.finish()
+    ledger.has_float16 = "float16" in wrapping.half_dtypes(model)
     for effect in sorted(watch.journal.effects):
         ledger.warn_once(
             f"A skipped step restores every variable, but not {effect}. skipped_steps makes no "
@@ -108,6 +109,25 @@ def withholding_logs() -> Iterator[dict[str, Any]]:
         yield withheld
     finally:
         _withheld.reset(token)
+
+
+def kept_current(model: keras.Model, make_function: Callable[[], Step]) -> Step:
+    """The train function, made again whenever an option of an optimizer has changed."""
+    ledger, function = _lasting_ledger(model), make_function()
+    traced: list[tuple[Any, int]] = []
+
+    def current(iterator: Any) -> Any:
+        nonlocal function
+        if any(revision_of(optimizer) != revision for optimizer, revision in traced):
+            function = make_function()
+        try:
+            return function(iterator)
+        finally:
+            traced[:] = [
+                (each.optimizer, revision_of(each.optimizer)) for each in ledger.used.values()
+            ]
+
+    return current
 
 
 def with_reports(model: keras.Model, train_function: Step) -> Step:

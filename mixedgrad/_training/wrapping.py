@@ -31,7 +31,7 @@ def has_standard_step(model: keras.Model) -> bool:
     return getattr(model.train_step, "__func__", None) is keras.Model.train_step
 
 
-def _half_dtypes(model: keras.Model) -> set[str]:
+def half_dtypes(model: keras.Model) -> set[str]:
     layers = keras_internals.all_layers(model)
     return {layer.compute_dtype for layer in layers} & {"float16", "bfloat16"}
 
@@ -40,19 +40,32 @@ def _is_wrapper(optimizer: Any) -> bool:
     return isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
 
 
-def _has_declined(model: keras.Model) -> bool:
-    """Whether it was compiled with `auto_scale_loss=False`."""
+def _was_left_plain(model: keras.Model) -> bool:
+    """Whether it has a plain optimizer where Keras would have wrapped it."""
     optimizer = getattr(model, "optimizer", None)
-    left_plain = optimizer is not None and not _is_wrapper(optimizer)
-    return getattr(model, "_mixedgrad_unscaled", False) or (
-        left_plain and model.dtype_policy.name == "mixed_float16"
+    is_plain = optimizer is not None and not _is_wrapper(optimizer)
+    return is_plain and model.dtype_policy.name == "mixed_float16"
+
+
+def _has_declined(model: keras.Model) -> bool:
+    """Whether it was compiled with `auto_scale_loss=False`, of which Keras keeps no record.
+
+    A plain optimizer shows that only if Keras's own `compile` put it there.
+    """
+    if getattr(model, "_mixedgrad_unscaled", False):
+        return True
+    is_keras_own = type(model).compile is keras.Model.compile
+    return (
+        is_keras_own
+        and _was_left_plain(model)
+        and model.optimizer is keras_internals.compiled_optimizer(model)
     )
 
 
 def is_guarded(model: keras.Model) -> bool:
     if any(isinstance(each, LossScaleOptimizer) for each in optimizers_within(model)):
         return True
-    return bool(_half_dtypes(model)) and not _has_declined(model)
+    return bool(half_dtypes(model)) and not _has_declined(model)
 
 
 def _in_place_of_keras_wrapper(old: keras.optimizers.LossScaleOptimizer) -> LossScaleOptimizer:
@@ -73,8 +86,8 @@ def _replacement_for(model: keras.Model) -> LossScaleOptimizer | None:
     if not isinstance(old, Optimizer) or _is_wrapper(old):
         return None
     held = {id(each) for each in vars(model).values() if isinstance(each, Optimizer)}
-    dtypes = _half_dtypes(model)
-    if _has_declined(model) or not dtypes or len(held) > 1:
+    dtypes = half_dtypes(model)
+    if _has_declined(model) or _was_left_plain(model) or not dtypes or len(held) > 1:
         return None
     if old.loss_scale_factor is not None:
         return LossScaleOptimizer(old, old.loss_scale_factor, dynamic=False, name=old.name)
