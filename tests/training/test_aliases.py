@@ -61,6 +61,32 @@ def test_patches_of_one_name_may_end_in_any_order():
     assert module.name == "original"
 
 
+@pytest.mark.slow
+def test_an_alias_that_is_imported_late_is_reached_too():
+    script = """
+import keras, numpy as np, mixedgrad as mg
+tapes = []
+
+class Probe(keras.Model):
+    def train_step(self, data):
+        tapes.append(type(alias.GradientTape()))
+        return {}
+
+import tensorflow as alias
+model = mg.attach(Probe())
+model.compile(run_eagerly=True)
+model.built = True
+model.train_on_batch(np.ones(1))
+import tensorflow.compat.v2 as alias
+model.train_on_batch(np.ones(1))
+with mg.install():
+    import tensorflow.compat.v1 as alias
+    tapes.append(type(alias.GradientTape()))
+assert tapes == [mg.GradientTape] * 3 and type(alias.GradientTape()) is not mg.GradientTape
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=200)
+
+
 @pytest.mark.cells
 def test_tf_keras_and_tensorflow_probability_run_on_our_tape():
     # In a process of its own, because importing tf_keras changes TensorFlow.
