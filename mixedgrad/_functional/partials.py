@@ -22,13 +22,13 @@ def checked_indices(indices: Any) -> tuple[Index, ...]:
     def is_index(index: Any) -> bool:
         return isinstance(index, Sequence) and all(isinstance(i, numbers.Integral) for i in index)
 
-    indices = as_python(indices)
-    if not isinstance(indices, Sequence) or not indices or not all(map(is_index, indices)):
+    given = as_python(indices)
+    if not isinstance(given, Sequence) or not given or not all(map(is_index, given)):
         raise ValueError(
             "`indices` must be a list with a tuple of input positions for each derivative, such as "
             f"[(1,), (0, 0, 0)]. Received: indices={indices!r}."
         )
-    return tuple(tuple(map(int, index)) for index in indices)
+    return tuple(tuple(map(int, index)) for index in given)
 
 
 def _in_range(indices: Sequence[Index], example: tf.TensorShape) -> tuple[Index, ...]:

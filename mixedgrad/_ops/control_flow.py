@@ -28,7 +28,6 @@ def _initial_cotangent(
     loop: tf.Operation, body: Any, index: int, given: Adjoint, walker: Walker
 ) -> Any:
     value = loop.outputs[index]
-    graphs.copy_handle_data(loop.inputs[index], value)  # A variable's or a list's dtype.
     popped = any(user.type == "TensorListPopBack" for user in body.inputs[index].consumers())
     if given is None and popped:
         # A backward loop empties the forward loop's saved values; its second input bounds them.
@@ -48,6 +47,8 @@ def _loop(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
     loop, walker = op.node.op, op.walker
     assert loop is not None
     body = graphs.loop_body(loop)
+    for given_value, result in zip(loop.inputs, loop.outputs, strict=True):
+        graphs.copy_handle_data(given_value, result)  # A variable's or a list's dtype.
     # An earlier walk may have added outputs since this one read the op.
     given = [*cotangents, *[None] * (len(loop.outputs) - len(cotangents))]
     active = _active_variables(op, body, given)

@@ -49,7 +49,8 @@ def copies(monkeypatch):
 
 @pytest.fixture(scope="module")
 def deep():
-    return mlp(*[16] * 33), normal(512, 16)
+    """A ReLU's rule reads its result, so each layer keeps one tensor."""
+    return mlp(*[16] * 33, activation="relu"), normal(512, 16)
 
 
 @pytest.mark.parametrize("share", [0.75, 0.5, 0.3])
@@ -99,7 +100,7 @@ def test_cheap_ops_go_first():
 
 
 def test_xla_does_not_merge_the_copies_with_their_originals():
-    model, x = mlp(*[16] * 7), normal(64, 16)
+    model, x = mlp(*[16] * 7, activation="relu"), normal(64, 16)
     plain, frugal = (reading.compiled_products(step_of(model, share), x) for share in (1, 0.6))
     assert frugal - plain == len(recomputed(step_of(model, 0.6), x)) > 0
 
@@ -214,7 +215,7 @@ def test_under_a_strategy_with_replicas_that_wait_for_each_other(strategy, copie
 def test_with_a_penalty(copies, jit_compile):
     def change(share):
         keras.utils.set_random_seed(0)
-        penalized = mg.layers.JacobianPenalty(mlp(64, 16, 16, 16, 10), 0.5, projections=1, seed=0)
+        penalized = mg.layers.JacobianPenalty(mlp(64, *[16] * 6, 10), 0.5, projections=1, seed=0)
         model = keras.Sequential([keras.Input((64,)), penalized])
         return change_in_fit(model, share, *models.batches(1)[0], jit_compile=jit_compile)
 

@@ -192,7 +192,7 @@ row("reverse", lambda x: tf.reverse(x, [0]), ("n", 2), mixes=True)
 row("roll", lambda x: tf.roll(x, 1, 0), ("n", 2), mixes=True)
 row("pad", lambda x: tf.pad(x, [[1, 0], [0, 2]]), ("n", 2))
 row("mirror pad", lambda x: tf.pad(x, [[1, 1], [1, 1]], "REFLECT"), ("n", 3), loops=EVERY_WAY)
-row("identity_n", lambda x, y: tf.identity_n([x, y])[0] * y, ("n",), (), mixes=True)
+row("identity_n", lambda x, y: tf.identity_n([x, y])[0] * y, ("n",), ())
 row("broadcast_to", lambda x, y: tf.broadcast_to(x, y.shape) * y, (1, 2), ("n", 2))
 row("fill", lambda x, y: tf.fill(y.shape, x) * y, (), ("n",))
 row("tile", lambda x, y: tf.tile(x, [rows_of(y), 1]) * y, (1, 2), ("n", 2))
@@ -279,7 +279,7 @@ row(
     second_order=False,
     loops=NOT_FORWARD,
 )
-row("cross", la.cross, (2, 3), (2, 3), mixes=True)
+row("cross", la.cross, (2, 3), (2, 3))
 row("cholesky", lambda x: la.cholesky(spd(x)), (3, 3), **NO_HALF, mixes=True)
 row("inverse", lambda x: la.inv(spd(x)), (3, 3), half=(tf.float16,), roundings=3, mixes=True)
 row("determinant", lambda x: la.det(spd(x)), (3, 3), **NO_HALF, xla=False, loops=EXAMPLES)
