@@ -29,6 +29,7 @@ from mixedgrad._sources import register_source
 from mixedgrad._tape import GradientTape
 from mixedgrad._training.attach import attach, install, uninstall
 from mixedgrad._training.optimizer import LossScaleOptimizer
+from mixedgrad._training.resuming.state import load_state, save_state
 
 __version__ = "0.1.0"
 
@@ -47,10 +48,12 @@ __all__ = [
     "jacobian",
     "jvp",
     "layers",
+    "load_state",
     "partials",
     "penalties",
     "per_example_gradients",
     "register_source",
+    "save_state",
     "stabilize",
     "stop_gradient",
     "uninstall",

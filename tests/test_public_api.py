@@ -33,6 +33,8 @@ SIGNATURES = {
     "jvp": "(f, primals, tangents)",
     "per_example_gradients": "(loss_fn, sources, *batch, max_bytes=None)",
     "register_source": "(cls, unwrap)",
+    "load_state": "(model, path)",
+    "save_state": "(model, path)",
     "stabilize": "(model, x, y=None, *, sample_weight=None)",
     "stop_gradient": "(tree)",
     "uninstall": "()",

@@ -16,17 +16,20 @@ from mixedgrad._tf.private import private, require_attribute
 _scopes = private("keras.src.backend.common.stateless_scope", "get_stateless_scope")
 _masking = private("keras.src.backend.common.masking", "get_keras_mask", "set_keras_mask")
 _saving = private("keras.src.saving.saving_lib", "_serialize_model_as_json")
+_legacy = private("keras.src.legacy.saving.legacy_h5_format", "save_model_to_hdf5")
 _Function = private(
     "tensorflow.python.eager.polymorphic_function.polymorphic_function", "Function._clone"
 ).Function
 
 private("keras", "Model._compute_loss")
-require_attribute(keras.Layer, "_dtype_policy", "_layers")
+require_attribute(keras.Layer, "_dtype_policy", "_layers", "_seed_generators")
+require_attribute(keras.Layer, "_non_trainable_variables", "_trainable_variables")
 require_attribute(keras.DTypePolicy, "_compute_dtype")
 require_attribute(keras.dtype_policies.DTypePolicyMap, "_default_policy", "_policy_map")
 require_attribute(_Function, "_descriptor_cache")
 
 patch_layer_calls = functools.partial(Patch, keras.Layer, "__call__")
+patch_legacy_saving = functools.partial(Patch, _legacy, "save_model_to_hdf5")
 patch_saved_config = functools.partial(Patch, _saving, "_serialize_model_as_json")
 
 
@@ -48,6 +51,12 @@ def widened(policy: Any) -> Any:
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     return list(layer._layers)
+
+
+def own_variables(layer: keras.Layer) -> tuple[list[Any], list[Any], list[Any]]:
+    """Those that were made trainable, those that weren't, and the states of its seed generators."""
+    seeds = [generator.state for generator in layer._seed_generators]
+    return list(layer._trainable_variables), list(layer._non_trainable_variables), seeds
 
 
 def compiled_loss(

@@ -258,7 +258,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             self._master_of[keras_internals.variable_key(inner, variable)] = created[-1]
         self._masters = created
         if not inner.built:
-            with tf.init_scope(), keras.name_scope(inner.name):
+            # Orbax loads by path, so the slots' paths mustn't depend on who builds them.
+            with tf.init_scope(), keras.name_scope(inner.name, override_parent=""):
                 inner.build(masters.or_selves(self._master_of, inner, variables))
             inner.built = True
         keras_internals.set_built_variables(self, variables)
@@ -267,7 +268,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         if unloaded is not None:
             keras_internals.set_untracked(self, "_unloaded", None)
             with tf.init_scope():
-                saved_state.restore(self._state(), unloaded, inner)
+                saved_state.restore_if_it_fits(self._state(), unloaded, inner)
 
     def _restart_inner_on_masters(self) -> None:
         """An inner optimizer that is already built has half-precision slots: carry them over."""
@@ -361,7 +362,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         self._judge_scaling(grads, variables)
         if not self.built:
             unheard = contextlib.nullcontext() if step is None else step.journal.paused()
-            with unheard, keras.name_scope(self.name):
+            with unheard:
                 self.build(variables)
         if step is not None:
             step.adopt(tally_of(self))
@@ -450,21 +451,23 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         given = saved_state.State(
             dict(zip(state.own, weights, strict=False)), weights[end:], weights[own:end]
         )
-        saved_state.restore(state, given, self.inner_optimizer)
+        saved_state.assign(saved_state.assignments(state, given, self.inner_optimizer))
 
     def save_own_variables(self, store: Any) -> None:
         saved_state.write(store, self._unloaded or self._state())
 
+    def _without_fixed_scale(self, saved: saved_state.State) -> saved_state.State:
+        """A fixed scale is an option, not state."""
+        own = {k: v for k, v in saved.own.items() if self.dynamic or k != "dynamic_scale"}
+        return dataclasses.replace(saved, own=own)
+
     def load_own_variables(self, store: Any) -> None:
-        saved = saved_state.read(store)
-        if not self.dynamic:  # A fixed scale is an option, not state.
-            own = {name: value for name, value in saved.own.items() if name != "dynamic_scale"}
-            saved = dataclasses.replace(saved, own=own)
+        saved = self._without_fixed_scale(saved_state.read(store))
         if self.built:
-            saved_state.restore(self._state(), saved, self.inner_optimizer)
+            saved_state.restore_if_it_fits(self._state(), saved, self.inner_optimizer)
             return
         # The slots don't exist yet, so the rest waits for `build`.
-        saved_state.restore(self._state(), saved_state.State(saved.own, []), self.inner_optimizer)
+        saved_state.assign(assignments_for(self, saved_state.State(saved.own, [])))
         keras_internals.set_untracked(self, "_unloaded", saved)
 
     def __dir__(self) -> list[str]:
@@ -487,6 +490,18 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 def tally_of(optimizer: LossScaleOptimizer) -> Tally:
     spikes = None if optimizer.spike_factor is None else optimizer._spikes
     return Tally(optimizer, spikes, optimizer._scales)
+
+
+def assignments_for(
+    optimizer: LossScaleOptimizer, saved: saved_state.State
+) -> saved_state.Assignments:
+    saved = optimizer._without_fixed_scale(saved)
+    return saved_state.assignments(optimizer._state(), saved, optimizer.inner_optimizer)
+
+
+def waiting_for_build(optimizer: keras.optimizers.Optimizer) -> saved_state.State | None:
+    """State that was loaded before there were slots for it."""
+    return optimizer._unloaded if isinstance(optimizer, LossScaleOptimizer) else None
 
 
 def revision_of(optimizer: keras.optimizers.Optimizer) -> int:

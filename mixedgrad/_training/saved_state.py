@@ -8,16 +8,20 @@ with an unused step count and learning rate, its growth counter and its scale.
 """
 
 import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from mixedgrad._training import spikes
 
 FORMAT_VERSION = 2
 _KERAS_WRAPPER_PREFIX = (None, None, "step_counter", "dynamic_scale")
+
+Assignments = list[tuple[Any, Any]]  # Variables, each with its value.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,8 +72,18 @@ def read(store: Any) -> State:
     return State(own, _numbered(values, "inner_"), _numbered(values, "master_"))
 
 
-def restore(variables: State, saved: State, optimizer: keras.optimizers.Optimizer) -> None:
-    """Assigns all of `saved` or, if it doesn't fit, none of it."""
+class MisfitError(ValueError):
+    """Saved state that isn't this optimizer's."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"Saved optimizer state must fit the optimizer. Received: {problem}.")
+        self.problem = problem
+
+
+def assignments(
+    variables: State, saved: State, optimizer: keras.optimizers.Optimizer
+) -> Assignments:
+    """For all of `saved`, if it fits."""
     # An optimizer that was saved before its first step has a step count and a rate, but no slots.
     unbuilt = len(saved.inner) <= 2 and all(int(count) == 0 for count in saved.inner[:1])
     pairs = [
@@ -79,11 +93,29 @@ def restore(variables: State, saved: State, optimizer: keras.optimizers.Optimize
     ]
     counts_match = unbuilt or len(saved.inner) == len(variables.inner)
     if not counts_match or any(tuple(v.shape) != np.shape(value) for v, value in pairs):
-        raise ValueError(
-            f"Saved optimizer state must fit {type(optimizer).__name__}, which has "
-            f"{len(variables.inner)} variables. Received: {len(saved.inner)} variables"
-            f"{' of other shapes' if counts_match else ''}, from another optimizer, other options "
-            "or other trainable weights. To load the weights alone, load them before compile()."
+        raise MisfitError(
+            f"{len(saved.inner)} variables{' of other shapes' if counts_match else ''} for the "
+            f"{len(variables.inner)} of {type(optimizer).__name__}, from another optimizer, other "
+            "options or other trainable weights"
         )
+    return pairs
+
+
+def assign(pairs: Assignments) -> None:
     for variable, value in pairs:
-        variable.assign(np.asarray(value).astype(variable.dtype))
+        variable.assign(np.asarray(value).astype(tf.as_dtype(variable.dtype).as_numpy_dtype))
+
+
+def restore_if_it_fits(
+    variables: State, saved: State, optimizer: keras.optimizers.Optimizer
+) -> None:
+    """As in Keras, state that doesn't fit never keeps a model's weights from loading."""
+    try:
+        assign(assignments(variables, saved, optimizer))
+    except MisfitError as error:
+        warnings.warn(
+            f"The optimizer's state wasn't loaded, though the weights are: the file has "
+            f"{error.problem}. Freezing a layer after training has that effect. To keep the state, "
+            "save before freezing.",
+            stacklevel=2,
+        )

@@ -1,0 +1,230 @@
+"""`save_state` and `load_state`."""
+
+import os
+import pathlib
+import warnings
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.optimizers import Optimizer
+
+from mixedgrad._tf import keras_internals, private
+from mixedgrad._training import journal, saved_state
+from mixedgrad._training.optimizer import LossScaleOptimizer, assignments_for, waiting_for_build
+from mixedgrad._training.resuming import archive, gaps, inventory
+from mixedgrad._training.resuming.inventory import Item
+
+_SAMPLES = 1024  # Of each frozen weight, to tell one pretrained model from another.
+
+Items = Mapping[str, Item]
+
+
+class MismatchError(ValueError):
+    """A file that is whole, but of another model or optimizer."""
+
+    def __init__(self, problem: str, remedy: str = "") -> None:
+        super().__init__(
+            f"load_state needs the model as it was saved. Received: {problem}. Nothing was loaded. "
+            + (remedy or "Build, freeze, attach and compile the model as for the saved run.")
+        )
+
+
+def _require_built(model: Any, function: str) -> None:
+    private.require_tensorflow_backend()
+    if not isinstance(model, keras.Model) or not model.built:
+        raise ValueError(
+            f"{function} needs a built Keras model. Received: {model!r:.200}. "
+            "Call the model on a batch first."
+        )
+
+
+def _fingerprint(variable: Any) -> int:
+    flat = tf.reshape(tf.convert_to_tensor(variable), [-1])
+    places = np.linspace(0, flat.shape[0] - 1, min(flat.shape[0], _SAMPLES)).astype(np.int64)
+    return zlib.crc32(tf.gather(flat, places).numpy().tobytes())
+
+
+def entry_of(item: Item) -> dict[str, Any]:
+    value = np.asarray(item.variable.numpy())
+    return {"path": item.path, "trainable": bool(item.variable.trainable), "value": value}
+
+
+def _kind_of(optimizer: Optimizer) -> str:
+    """All of the type that decides what its variables mean."""
+    name = type(optimizer).__name__
+    if isinstance(optimizer, LossScaleOptimizer):
+        masters = "" if optimizer.master_weights else ", master_weights=False"
+        return f"mixedgrad.LossScaleOptimizer({_kind_of(optimizer.inner_optimizer)}{masters})"
+    inner = getattr(optimizer, "inner_optimizer", None)
+    return name if inner is None else f"Keras's {name}({_kind_of(inner)})"
+
+
+def _keys_of(variables: Iterable[Any], items: Items) -> list[str | None]:
+    by_handle = {journal.key(item.variable): key for key, item in items.items()}
+    return [by_handle.get(journal.key(each)) for each in variables]
+
+
+def _optimizer_entry(optimizer: Optimizer, items: Items) -> dict[str, Any]:
+    store: dict[str, Any] = {}
+    if waiting_for_build(optimizer) is not None:
+        raise ValueError(
+            "save_state needs to know which weights an optimizer's slots are for. Received: one "
+            "whose state was loaded before it was built. Call its build() on those weights first."
+        )
+    if isinstance(optimizer, LossScaleOptimizer):
+        optimizer.save_own_variables(store)
+    else:
+        saved_state.write(store, saved_state.State({}, optimizer.variables))
+    updates = (
+        _keys_of(keras_internals.built_variables(optimizer), items) if optimizer.built else None
+    )
+    return {"kind": _kind_of(optimizer), "updates": updates, "store": store}
+
+
+def save_state(model: keras.Model, path: str | os.PathLike[str]) -> None:
+    """Saves all that training changes, and nothing that is frozen.
+
+    That is the trainable weights, with LoRA's unmerged; statistics; seeds; and the state of every
+    optimizer that the model holds. The file is replaced only once the new one is whole.
+
+    Examples:
+        >>> import tempfile
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save_state(model, f"{folder}/run.npz")
+        ...     _ = model.weights[1].assign([5.0])
+        ...     load_state(model, f"{folder}/run.npz")
+        >>> model.weights[1].numpy()
+        array([0.], dtype=float32)
+
+    Args:
+        model: A built model.
+        path: A local file of any name.
+    """
+    _require_built(model, "save_state")
+    items, optimizers = inventory.variables_of(model), inventory.optimizers_of(model)
+    updated = (v for each in optimizers.values() for v in keras_internals.built_variables(each))
+    changed = inventory.written(model) | journal.keys(updated)
+    state = {k: v for k, v in items.items() if v.is_state or journal.key(v.variable) in changed}
+    contents = {
+        "variables": {key: entry_of(item) for key, item in state.items()},
+        "frozen": {k: _fingerprint(item.variable) for k, item in items.items() if k not in state},
+        "optimizers": {key: _optimizer_entry(each, items) for key, each in optimizers.items()},
+    }
+    with archive.replacing(pathlib.Path(path)) as draft, draft.open("wb") as file:
+        archive.write(file, contents)
+
+
+def variable_assignments(saved: Mapping[str, Any], items: Items) -> saved_state.Assignments:
+    for key, entry in saved.items():
+        if key not in items:
+            raise MismatchError(f"a file with {entry['path']}, which the model lacks")
+        variable, value = items[key].variable, entry["value"]
+        given, own = (
+            (value.dtype.name, value.shape),
+            (tf.as_dtype(variable.dtype).name, variable.shape),
+        )
+        if given[0] != own[0] or not tf.TensorShape(own[1]).is_compatible_with(given[1]):
+            raise MismatchError(
+                f"a file whose {entry['path']} is {given[0]} {given[1]}, where the model's is "
+                f"{own[0]} {tuple(own[1])}"
+            )
+    return [(items[key].variable, entry["value"]) for key, entry in saved.items()]
+
+
+def _require_same_training(saved: Mapping[str, Any], items: Items) -> None:
+    for key, item in items.items():
+        was_trained = saved.get(key, {}).get("trainable", False)
+        if item.is_state and key not in saved:
+            raise MismatchError(f"a file without {item.path}, which training changes")
+        if was_trained != item.variable.trainable:
+            states = ("trainable", "frozen") if was_trained else ("frozen", "trainable")
+            raise MismatchError(
+                "a file in which {} is {}, and a model in which it is {}".format(item.path, *states)
+            )
+
+
+def _require_same_optimizer(
+    key: str, entry: Any, optimizer: Optimizer | None, items: Items
+) -> None:
+    if optimizer is None:
+        raise MismatchError(f"a file with the optimizer {key}, which the model lacks")
+    if entry["kind"] != _kind_of(optimizer):
+        raise MismatchError(f"a file of {entry['kind']}, and a model with {_kind_of(optimizer)}")
+    if not optimizer.built:
+        if not items.keys() >= set(entry["updates"] or ()):
+            remedy = "Call its build() with the same variables first."
+            raise MismatchError(f"the optimizer {key}, for variables outside the model", remedy)
+    elif entry["updates"] is None:
+        if gaps.has_stepped(optimizer):
+            raise MismatchError(f"a file from before the first step of {key}, which has stepped")
+    elif entry["updates"] != _keys_of(keras_internals.built_variables(optimizer), items):
+        raise MismatchError(f"a file whose optimizer {key} updates other weights")
+
+
+def _optimizer_assignments(
+    model: keras.Model, entry: Any, optimizer: Optimizer, items: Items
+) -> saved_state.Assignments:
+    saved, updates = saved_state.read(entry["store"]), entry["updates"]
+    if not optimizer.built and updates is not None:
+        with model.distribute_strategy.scope():
+            optimizer.build([items[key].variable for key in updates])
+    try:
+        if isinstance(optimizer, LossScaleOptimizer):
+            return assignments_for(optimizer, saved)
+        return saved_state.assignments(saved_state.State({}, optimizer.variables), saved, optimizer)
+    except saved_state.MisfitError as error:
+        raise MismatchError(error.problem) from None
+
+
+def load_state(model: keras.Model, path: str | os.PathLike[str]) -> None:
+    """Loads what `save_state` saved, so that training goes on exactly as it would have.
+
+    Call it on a model that was built, frozen, attached and compiled as the saved one was, with the
+    same frozen weights. An optimizer that isn't built yet is built.
+
+    Raises:
+        ValueError: If the file is cut off, of another kind, or doesn't fit. No value has changed.
+    """
+    _require_built(model, "load_state")
+    with pathlib.Path(path).open("rb") as file:
+        contents = archive.read(file, path)
+    items, optimizers = inventory.variables_of(model), inventory.optimizers_of(model)
+    assignments = variable_assignments(contents["variables"], items)
+    _require_same_training(contents["variables"], items)
+    # A model inside may have been compiled by itself, and never trained.
+    entries = {
+        key: entry
+        for key, entry in contents["optimizers"].items()
+        if key in optimizers or entry["updates"] is not None
+    }
+    for key, entry in entries.items():
+        _require_same_optimizer(key, entry, optimizers.get(key), items)
+    changed = journal.keys(variable for variable, _ in assignments)
+    for key, entry in entries.items():
+        assignments += _optimizer_assignments(model, entry, optimizers[key], items)
+    _warn_of_other_frozen_weights(contents["frozen"], items)
+    saved_state.assign(assignments)
+    inventory.written(model).update(changed)
+    for layer in {item.layer: None for item in items.values()}:
+        getattr(layer, "finalize_state", lambda: None)()  # `Normalization` keeps copies.
+    gaps.note_whole(model)
+
+
+def _warn_of_other_frozen_weights(saved: Mapping[str, int], items: Items) -> None:
+    others = [
+        items[key].path if key in items else key
+        for key, fingerprint in saved.items()
+        if key not in items or _fingerprint(items[key].variable) != fingerprint
+    ]
+    if others:
+        warnings.warn(
+            f"{len(others)} frozen weights, such as {others[0]}, are not those of the saved run, "
+            "and the file doesn't hold them. So training won't go on as it would have. Load the "
+            "same pretrained weights before load_state.",
+            stacklevel=3,
+        )
