@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -40,7 +41,9 @@ require_attribute(
     *("_distribution_strategy", "_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"),
     *("_iterations", "_learning_rate", "_model_variables_moving_average", "_trainable_variables"),
 )
+require_attribute(keras.callbacks.BackupAndRestore, "_weights_path")
 
+BACKUP_NAME = os.path.basename(keras.callbacks.BackupAndRestore("folder")._weights_path)
 reduces_across_workers = _trainer._collective_all_reduce_multi_worker
 supports_jit = _base_trainer.model_supports_jit
 in_symbolic_scope = _symbolic.in_symbolic_scope

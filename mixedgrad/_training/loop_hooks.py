@@ -9,6 +9,7 @@ from mixedgrad._core import checkpoints
 from mixedgrad._tf import distribution
 from mixedgrad._training import averages, logs, step
 from mixedgrad._training.forwarding import WithExtras
+from mixedgrad._training.resuming import gaps
 
 Method = Callable[..., Any]
 
@@ -55,6 +56,7 @@ def with_callbacks(original: Method, model: keras.Model, /, *args: Any, **kwargs
 
 
 def on_fit(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+    gaps.note_possible_load(model)
     ledger = step.ledger_of(model)
     if ledger is not None:
         distribution.write(ledger.counted, 0)

@@ -10,6 +10,7 @@ import keras
 
 from mixedgrad._dtypes import widen
 from mixedgrad._training import compile_hooks, loop_hooks
+from mixedgrad._training.resuming import keras_routes
 
 Method = Callable[..., Any]
 
@@ -19,7 +20,7 @@ def _aggregate_additional_loss(original: Method, model: keras.Model, loss: Any) 
     return original(widen(loss))
 
 
-HOOKS: dict[str, Method] = {
+HOOKS: dict[str, Any] = {
     "_aggregate_additional_loss": _aggregate_additional_loss,
     "compile": compile_hooks.on_compile,
     "make_train_function": compile_hooks.on_make_train_function,
@@ -33,4 +34,8 @@ HOOKS: dict[str, Method] = {
     "predict": loop_hooks.with_callbacks,
     "predict_on_batch": loop_hooks.with_checkpoints,
     "test_on_batch": loop_hooks.with_checkpoints,
+    "save": keras_routes.on_save,
+    "save_weights": keras_routes.on_save_weights,
+    "load_weights": keras_routes.on_load_weights,
+    "set_state_tree": keras_routes.on_set_state_tree,
 }

@@ -14,6 +14,7 @@ from mixedgrad._tf.runtime import converted, unconverted
 from mixedgrad._training import guard, logs, missing_gradients, rebinding, wrapping
 from mixedgrad._training.ledger import Ledger
 from mixedgrad._training.optimizer import LossScaleOptimizer, revision_of, tally_of
+from mixedgrad._training.resuming import gaps, inventory
 from mixedgrad._training.tallies import AnyTally, KerasTally
 
 Step = Callable[[Any], Any]
@@ -90,6 +91,7 @@ def on_our_tape(model: keras.Model, step: Step) -> Step:
         with contextlib.ExitStack() as stack:
             stack.enter_context(rebinding.on_this_thread())
             stack.enter_context(missing_gradients.explained(model))
+            stack.enter_context(inventory.noting_writes(model))
             if wrapping.is_guarded(model):
                 return _guarded(model, ledger, lambda: run(data))
             return run(data)
@@ -136,6 +138,7 @@ def with_reports(model: keras.Model, train_function: Step) -> Step:
 
     def checked(iterator: Any) -> Any:
         nonlocal safe_steps
+        gaps.look_before_a_step(model)
         reported, withheld = train_function(iterator), _withheld.get()
         if not ledger.counting:
             return reported

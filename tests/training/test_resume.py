@@ -109,15 +109,18 @@ def test_weights_from_a_stock_run_restore_the_optimizer(tmp_path, policy, built)
     )
 
 
-def test_state_from_another_optimizer_is_refused_whole(tmp_path):
+def test_state_from_another_optimizer_is_left_out_whole(tmp_path):
     stock = compiled(classifier(), keras.optimizers.SGD(momentum=0.9))
     fit(stock, batches(1))
     stock.save_weights(tmp_path / "sgd.weights.h5")
     model = attached()
     fit(model, batches(2))
     before = values(model.optimizer.variables)
-    with pytest.raises(ValueError, match="from another optimizer"):
+    with pytest.warns(UserWarning, match="state wasn't loaded.*from another optimizer"):
         model.load_weights(tmp_path / "sgd.weights.h5")
+    assert_same(model.get_weights(), stock.get_weights())
+    with pytest.raises(ValueError, match="from another optimizer"):
+        model.optimizer.set_weights(values(stock.optimizer.variables))
     assert_same(values(model.optimizer.variables), before)
 
 
