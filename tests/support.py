@@ -2,12 +2,15 @@
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from sklearn.datasets import load_digits
 
 import mixedgrad as mg
 
 HALF = [tf.float16, tf.bfloat16]
+KERAS = tuple(map(int, keras.version().split(".")[:2]))
+with_int4 = pytest.mark.skipif(KERAS < (3, 11), reason="This Keras has no int4.")
 STOCK_TAPE = tf.GradientTape  # Taken before anything can rebind the name.
 
 

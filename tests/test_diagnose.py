@@ -7,7 +7,7 @@ import tensorflow as tf
 import mixedgrad as mg
 from benchmarks import accuracy, models
 from tests.range.models import around, in_policy, pair
-from tests.support import digits, normal
+from tests.support import digits, normal, with_int4
 from tests.training.models import assert_same, batches, classifier, compiled, fit, state
 
 matplotlib.use("Agg")
@@ -171,11 +171,12 @@ def test_sample_weights_weigh_the_gradient():
 @pytest.mark.parametrize(
     ("mode", "lora", "policy"),
     [
-        ("int4", True, "mixed_bfloat16"),
+        pytest.param("int4", True, "mixed_bfloat16", marks=with_int4),
         ("int8", True, "mixed_bfloat16"),
         ("int8", False, "float32"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The stock tape fails on this model")  # Before Keras 3.16.
 def test_a_quantized_model_gets_a_report(mode, lora, policy):
     model = models.built(lambda: models.mlp(16, 32, 10), policy)
     for layer in model.layers:

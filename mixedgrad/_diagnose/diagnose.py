@@ -13,7 +13,7 @@ from mixedgrad._diagnose import verdicts
 from mixedgrad._diagnose.report import LIMITS, Report, Row
 from mixedgrad._dtypes import HALF
 from mixedgrad._jacobians.linear import Linearization
-from mixedgrad._notices import silenced
+from mixedgrad._notices import silenced, warn_once
 from mixedgrad._range import moves
 from mixedgrad._range.batches import Batch, batch_of
 from mixedgrad._range.findings import path_of
@@ -24,6 +24,7 @@ from mixedgrad._sources import Structure
 from mixedgrad._tape import GradientTape, record_of, resolved_kernels
 from mixedgrad._tf import keras_internals
 from mixedgrad._tf.runtime import StockTape
+from mixedgrad._training.gradients import is_overwritten
 
 # A gradient below this share of the whole counts as zero: a key bias, a bias before batch norm.
 _NEGLIGIBLE = 1e-5
@@ -31,19 +32,30 @@ _NEGLIGIBLE = 1e-5
 Gradients = list[np.ndarray | None]
 
 
+def _trained(model: keras.Model) -> list[keras.Variable]:
+    return [weight for weight in model.trainable_weights if not is_overwritten(weight)]
+
+
+def _recorded(batch: Batch, tape: Any, scale: float = 1.0) -> tuple[tf.Tensor, list[Any]]:
+    """The loss, and what to differentiate it by."""
+    with batch.stateless() as values, tape:
+        tape.watch(sources := [values[id(weight)] for weight in _trained(batch.model)])
+        return batch.loss(batch.outputs()) * scale, sources
+
+
 def _ours(batch: Batch, kernels: str) -> Gradients:
     """Before any rounding to a half variable's dtype."""
     options = {"kernels": kernels, "check_numerics": False}  # For the penalties' tapes too.
-    with _tape_options.by_default(options), batch.stateless(), GradientTape() as tape:
-        loss = batch.loss(batch.outputs())
-    leaves = Structure(loss).leaves, Structure(batch.model.trainable_weights).leaves
+    with _tape_options.by_default(options):
+        loss, sources = _recorded(batch, tape := GradientTape())
+    leaves = Structure(loss).leaves, Structure(sources).leaves
     return _arrays(Linearization.of(record_of(tape), *leaves).pull_back(tf.ones_like(loss)), 1)
 
 
 def _stock(batch: Batch, scale: float) -> Gradients:
-    with silenced(), batch.stateless(), StockTape() as tape:
-        loss = batch.loss(batch.outputs()) * scale
-    return _arrays(tape.gradient(loss, batch.model.trainable_weights), scale)
+    with silenced():
+        loss, sources = _recorded(batch, tape := StockTape(), scale)
+    return _arrays(tape.gradient(loss, sources), scale)
 
 
 def _arrays(gradients: list[Any], scale: float) -> Gradients:
@@ -74,7 +86,11 @@ def _stock_gradients(
     """At the scale that Keras's wrapper would settle on: 2¹⁵, halved until nothing overflows."""
     scale = 2.0**15 if dtype == tf.float16 and not is_hopeless else 1.0
     while True:
-        gradients = _stock(batch, scale)
+        try:
+            gradients = _stock(batch, scale)
+        except (LookupError, tf.errors.OpError) as error:
+            warn_once(f"The stock tape fails on this model, so stock_error is NaN: {error}")
+            return [np.full(weight.shape, np.nan) for weight in _trained(batch.model)], scale
         if scale == 1 or _are_finite(gradients):
             return gradients, scale
         scale /= 2
@@ -113,7 +129,8 @@ def _in_float32(
         outputs = run()
         if layer in halves and not isinstance(layer, keras.Model):
             # Keras and keras-hub mask with -1e9, or with less where the dtype is narrow.
-            sizes = (np.abs(each).max(initial=0, where=each > -1e8) for each in floats_in(outputs))
+            arrays = floats_in(outputs)
+            sizes = (np.abs(x).max(initial=0, where=x > np.float32(-1e8)) for x in arrays)
             if (peak := float(max(sizes, default=0))) > float(halves[layer].max):
                 peaks[path_of(layer)] = max(peak, peaks.get(path_of(layer), 0))
         return outputs
@@ -171,9 +188,7 @@ def diagnose(
         whole, columns = _norm(exact), zip(ours, stock, floor, strict=True)
         rows = [
             _row(weight.path, reference, measured, whole, dtype)
-            for weight, reference, measured in zip(
-                model.trainable_weights, exact, columns, strict=True
-            )
+            for weight, reference, measured in zip(_trained(model), exact, columns, strict=True)
         ]
         verdict = verdicts.judge(dtype.name, repair, _error(repaired, exact), whole)
     return Report(rows, dtype.name, scale, peaks, *verdict, search.first_trouble)

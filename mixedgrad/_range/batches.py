@@ -10,10 +10,10 @@ import keras
 import tensorflow as tf
 
 from mixedgrad._dtypes import widen
-from mixedgrad._tf import keras_internals, keras_layers
+from mixedgrad._tf import half_draws, keras_internals, keras_layers
 
 DATASET_BATCHES = 4
-# Noise is drawn in the compute dtype, so the same seed would give each precision another mask.
+# The layers with these are turned off, since another batch would get other noise in any case.
 _NOISE = {"rate", "dropout", "recurrent_dropout", "stddev"}
 
 
@@ -36,15 +36,23 @@ class Batch:
     training: bool = True
 
     @contextlib.contextmanager
-    def stateless(self) -> Iterator[None]:
+    def stateless(self) -> Iterator[dict[int, Any]]:
+        """Yields what stands for each weight inside, by the weight's `id`."""
+        layers = keras_internals.all_layers(self.model)
+        # Their custom gradients fail eagerly if they are given variables.
+        in_float8 = (
+            each for each in layers if getattr(each, "quantization_mode", None) == "float8"
+        )
+        read = {id(w): tf.convert_to_tensor(w.value) for each in in_float8 for w in each.weights}
         # Regularizers read only what is mapped.
-        mapping = [(weight, weight.value) for weight in self.model.weights]
+        mapping = [(weight, read.get(id(weight), weight.value)) for weight in self.model.weights]
         with (
             keras.StatelessScope(mapping, collect_losses=True),
             _without_noise(self.model),
+            half_draws.rounded_from_float32(),
             keras_layers.users_functions_in_python(),
         ):
-            yield
+            yield {id(weight): value for weight, value in mapping}
 
     def outputs(self) -> Any:
         takes_mode = keras_internals.takes_argument(self.model, "training")

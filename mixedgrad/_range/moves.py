@@ -10,12 +10,13 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from mixedgrad._dtypes import HALF
+from mixedgrad._range import constants
 from mixedgrad._tf import keras_internals, keras_layers
 
 Observer = Callable[[keras.Layer, Callable[[], Any]], Any]
@@ -36,21 +37,46 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+class _Moved(NamedTuple):
+    how: Move
+    policy: Any
+    constants: list[str]
+
+
 def move_of(layer: keras.Layer | None) -> Move | None:
-    return None if layer is None else vars(layer).get(_ATTRIBUTE)
+    moved = None if layer is None else vars(layer).get(_ATTRIBUTE)
+    return moved and moved.how
 
 
-def move(layer: keras.Layer, how: Move | None) -> Callable[[], None]:
+def move(layer: keras.Layer, how: Move) -> Callable[[], None]:
     """Returns the way back. It takes effect only while `CALLS` is held."""
-    before, policy = move_of(layer), layer.dtype_policy
+    before, policy = vars(layer).get(_ATTRIBUTE), layer.dtype_policy
+    exact, wide = constants.unrounded(layer), keras_layers.widened(policy)
+    rounded = {name: vars(layer)[name] for name in exact}
 
     def undo() -> None:
-        keras_internals.set_untracked(layer, _ATTRIBUTE, before)
+        vars(layer).update(rounded, **{_ATTRIBUTE: before})
         keras_layers.set_policy(layer, policy)
 
-    keras_internals.set_untracked(layer, _ATTRIBUTE, how)
-    keras_layers.set_policy(layer, keras_layers.widened(policy))
+    widened = [*exact, *(before.constants if before else ())]
+    vars(layer).update(exact, **{_ATTRIBUTE: _Moved(how, wide, widened)})
+    keras_layers.set_policy(layer, wide)
     return undo
+
+
+def follow_policy(layer: keras.Layer) -> None:
+    """A move lasts through a new float16 policy, as `quantize` sets, and ends with any other."""
+    moved = vars(layer).get(_ATTRIBUTE)
+    if moved is None or layer.dtype_policy is moved.policy:
+        return
+    if layer.compute_dtype == "float16":
+        move(layer, moved.how)
+        return
+    vars(layer)[_ATTRIBUTE] = None
+    with tf.init_scope():
+        vars(layer).update(
+            {n: tf.cast(vars(layer)[n], layer.compute_dtype) for n in moved.constants}
+        )
 
 
 def is_tensor(value: Any) -> bool:
@@ -78,12 +104,25 @@ def _handed_over(layer: keras.Layer, outputs: Any) -> Any:
     return narrowed(outputs, how)
 
 
+def _with_masked_inputs_cast(layer: keras.Layer, arguments: Any) -> Any:
+    """Keras would cast them too, but version 3.10 drops their masks as it does."""
+
+    def converted(x: Any) -> Any:
+        if not (is_tensor(x) and x.dtype.is_floating) or keras_internals.mask_of(x) is None:
+            return x
+        return keras_internals.with_mask_of(x, tf.cast(x, layer.input_dtype))
+
+    has_masks = any(keras_internals.mask_of(x) is not None for x in keras.tree.flatten(arguments))
+    is_cast = has_masks and layer.autocast and not isinstance(layer, keras.Model)
+    return keras.tree.map_structure(converted, arguments) if is_cast else arguments
+
+
 def _wrap(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def call(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
-        how = move_of(layer)
-        if how is not None and layer.compute_dtype == "float16":  # `quantize` sets a new policy.
-            move(layer, how)
+        follow_policy(layer)
+        if move_of(layer) or move_of(keras_internals.running_layer()):
+            args, kwargs = _with_masked_inputs_cast(layer, (args, kwargs))
         if _thread.observer is None or not tf.executing_eagerly():
             return _handed_over(layer, original(layer, *args, **kwargs))
         rewind = keras_layers.bookmark((args, kwargs))

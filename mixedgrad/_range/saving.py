@@ -4,68 +4,67 @@ A layer's config doesn't hold its sublayers' dtypes. So the file's config gets a
 the model's own config and the way from the model to each moved layer. The weights are as ever.
 """
 
-import collections
 import functools
 import json
+import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
+from mixedgrad import _routes
 from mixedgrad._range import moves
 from mixedgrad._range.findings import path_of
-from mixedgrad._tf import keras_layers
+from mixedgrad._tf import keras_internals, keras_layers
 
 _FORMAT = 1
-# A hop is an attribute, and then a key for each container on the way to the layer. Generated names
-# differ between runs, so a list's layers go by their class and their number among its instances.
-Hop = list[Any]
 
 
-def _within(value: Any, keys: Hop) -> Iterator[tuple[Hop, keras.Layer]]:
-    if isinstance(value, keras.Layer):
-        yield keys, value
-    elif isinstance(value, dict):
-        for key, member in value.items():
-            if isinstance(key, str):
-                yield from _within(member, [*keys, key])
-    elif isinstance(value, list | tuple) and len(keys) < 8:
-        counts: collections.Counter[str] = collections.Counter()
-        for member in value:
-            kind = type(member).__name__ if isinstance(member, keras.Layer) else ""
-            yield from _within(member, [*keys, f"{kind}[{counts[kind]}]"])
-            counts[kind] += 1
+def _require_whole(config: dict[str, Any]) -> None:
+    wanted = {"format_version": int, "model": dict, "moves": list}
+    lacking = [name for name, cls in wanted.items() if not isinstance(config.get(name), cls)]
+    for entry in () if lacking else config["moves"]:
+        wanted = {"path": str, "route": list, "kept": list, "wide_alone": bool}
+        given = entry if isinstance(entry, dict) else {}
+        lacking += [name for name, cls in wanted.items() if not isinstance(given.get(name), cls)]
+    if lacking:
+        raise ValueError(
+            "A repaired model's file must say which layers were moved. Received: one whose "
+            f"config.json lacks `{lacking[0]}`, so it is damaged or was edited. Build the model, "
+            "call load_weights on this file, and call mixedgrad.stabilize again."
+        )
 
 
-def _hops_from(layer: keras.Layer) -> Iterator[tuple[Hop, keras.Layer]]:
-    """The steadiest come first."""
-    if isinstance(layer, keras.Function | keras.Sequential):
-        yield from _within(layer.layers, ["layers"])
-    for name, value in sorted(vars(layer).items()):
-        if name != "_layers" and not name.startswith("_self_"):
-            yield from _within(value, [name])
-    yield from _within(keras_layers.sublayers(layer), ["_layers"])
+def _moves_in(model: Any) -> dict[keras.Layer, moves.Move]:
+    layers = list(keras_internals.all_layers(model)) if isinstance(model, keras.Layer) else []
+    for layer in layers:
+        moves.follow_policy(layer)
+    return {layer: how for layer in layers if (how := moves.move_of(layer)) is not None}
 
 
-def _routes(model: keras.Layer) -> dict[keras.Layer, list[Hop]]:
-    routes: dict[keras.Layer, list[Hop]] = {model: []}
-    waiting = collections.deque([model])
-    while waiting:
-        layer = waiting.popleft()
-        own = set(keras_layers.sublayers(layer))
-        for hop, part in _hops_from(layer):
-            if part in own and part not in routes:
-                routes[part] = [*routes[layer], hop]
-                waiting.append(part)
-    return routes
+def _with_warning(original: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that saves a model in a format with no place for the moves."""
+
+    @functools.wraps(original)
+    def save(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+        if _moves_in(model):
+            warnings.warn(
+                f"An .h5 file or a preset doesn't hold the repair of '{model.name}'. Save it as a "
+                ".keras file, or call mixedgrad.stabilize again after loading it.",
+                stacklevel=2,
+            )
+        return original(model, *args, **kwargs)
+
+    return save
 
 
-def _follow(layer: keras.Layer | None, route: list[Hop]) -> keras.Layer | None:
-    for wanted in route:
-        if layer is not None:
-            layer = next((part for hop, part in _hops_from(layer) if hop == wanted), None)
-    return layer
+def warn_in_presets(model: keras.Layer) -> None:
+    """Of keras-hub's tasks and backbones."""
+    for each in keras_internals.all_layers(model):
+        if hasattr(type(each), "save_to_preset"):
+            save = types.MethodType(_with_warning(type(each).save_to_preset), each)
+            keras_internals.set_untracked(each, "save_to_preset", save)
 
 
 @keras.saving.register_keras_serializable("mixedgrad")
@@ -77,15 +76,16 @@ class Stabilized:
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> keras.Layer:
-        if config["format_version"] > _FORMAT:
+        if isinstance(config.get("format_version"), int) and config["format_version"] > _FORMAT:
             raise ValueError(
                 f"This mixedgrad reads repairs up to format {_FORMAT}. Received: format "
                 f"{config['format_version']}. Upgrade mixedgrad to load this file."
             )
+        _require_whole(config)
         model = keras.saving.deserialize_keras_object(config["model"])
         honour_moves()
         for entry in config["moves"]:
-            layer = _follow(model, entry["route"])
+            layer = _routes.follow(model, entry["route"])
             if layer is None:
                 warnings.warn(
                     f"The layer {entry['path']} was moved to float32, but the loaded model lacks "
@@ -94,6 +94,7 @@ class Stabilized:
                 )
             else:
                 moves.move(layer, moves.Move(frozenset(entry["kept"]), entry["wide_alone"]))
+        warn_in_presets(model)
         return model
 
 
@@ -101,16 +102,11 @@ def _wrap(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def serialize(model: Any) -> tuple[str, str]:
         config_json, metadata_json = original(model)
-        routes = _routes(model) if isinstance(model, keras.Layer) else {}
+        moved = _moves_in(model)
         entries = [
-            {
-                "path": path_of(layer),
-                "route": route,
-                **vars(how),
-                "kept": sorted(how.kept),
-            }
-            for layer, route in routes.items()
-            if (how := moves.move_of(layer)) is not None
+            {"path": path_of(layer), "route": route, **vars(how), "kept": sorted(how.kept)}
+            for layer, route in (_routes.to_layers(model) if moved else {}).items()
+            if (how := moved.get(layer)) is not None
         ]
         if not entries:
             return config_json, metadata_json
@@ -133,3 +129,4 @@ def honour_moves() -> None:
     """From now on, since a moved layer may be called or saved at any time."""
     moves.CALLS.__enter__()
     keras_layers.patch_saved_config(_wrap).__enter__()
+    keras_layers.patch_legacy_saving(_with_warning).__enter__()

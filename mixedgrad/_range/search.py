@@ -14,10 +14,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mixedgrad._range import moves
+from mixedgrad._notices import warn_once
+from mixedgrad._range import constants, moves
 from mixedgrad._range.batches import Batch
 from mixedgrad._range.findings import Finding, Kind, path_of
 from mixedgrad._range.passes import Attempt, Call, Pass, error_of, floats_in
+from mixedgrad._range.tracing import layers_that_fail
+from mixedgrad._tf import keras_internals, keras_layers
 
 # What a layer raises when it is given a dtype that it doesn't expect.
 _MISMATCHES = (TypeError, ValueError, RuntimeError, tf.errors.InvalidArgumentError)
@@ -33,12 +36,14 @@ class Outcome:
     findings: list[Finding]
     error: float
     half_share: float
+    # False where the outputs differ from run to run, or coarser rounding would pose as a fault.
+    is_comparable: bool = True
 
     @property
     def is_sound(self) -> bool:
         if self.error == math.inf or any(each.kind.is_certain for each in self.findings):
             return False
-        return self.error <= 2 * _TOLERANCE or not self.findings
+        return self.error <= 2 * _TOLERANCE or not (self.findings or self.is_comparable)
 
 
 class Search:
@@ -51,6 +56,11 @@ class Search:
         self._pinned: set[keras.Layer] = set()  # Those that can't run in float32.
         self._references: list[Pass] = []
         self.reasons: dict[keras.Layer, Finding | str] = {}
+        layers = list(keras_internals.all_layers(self._model))
+        for layer in layers:
+            moves.follow_policy(layer)
+            constants.unrounded(layer)
+        self._is_comparable = not any(map(_rounds_coarsely, layers))
 
     def _how(self, layer: keras.Layer) -> moves.Move:
         kept = frozenset(self._kept.get(layer, ()))
@@ -58,7 +68,18 @@ class Search:
 
     def _move(self, layers: Iterable[keras.Layer]) -> None:
         for layer in layers:
-            self._undo[layer] = moves.move(layer, self._how(layer))
+            undo = contextlib.ExitStack()
+            for each in (layer, *self._helpers_of(layer)):
+                undo.callback(moves.move(each, self._how(each)))
+            self._undo[layer] = undo.close
+
+    def _helpers_of(self, layer: keras.Layer) -> Iterator[keras.Layer]:
+        """Its sublayers that are never called. It may use their methods, as `RandAugment` does."""
+        for part in keras_layers.sublayers(layer):
+            is_idle = part not in self._kept and not isinstance(part, keras.layers.InputLayer)
+            if is_idle and self._can_move(part) and part.compute_dtype in ("float16", "bfloat16"):
+                yield part
+                yield from self._helpers_of(part)
 
     def _move_back(self, layers: Iterable[keras.Layer]) -> None:
         for layer in list(layers):
@@ -102,7 +123,23 @@ class Search:
         passes = [Pass(batch, self._note_dtypes) for batch in self._batches]
         with self.in_float32():
             self._references = [Pass(batch, self._pin_if_it_raises) for batch in self._batches]
-        return self._outcome(passes), self._references
+            outcome = self._outcome(passes)
+            if outcome.error > 2 * _TOLERANCE and self._is_comparable:
+                self._is_comparable = self._is_repeatable()
+        return dataclasses.replace(outcome, is_comparable=self._is_comparable), self._references
+
+    def _is_repeatable(self) -> bool:
+        """Whether the float32 model agrees with itself. One batch in each mode can tell."""
+        pairs = list(zip(self._batches, self._references, strict=True))
+        for batch, reference in (pairs[0], pairs[-1]):
+            if error_of(Pass(batch).outputs, reference.outputs) > _TOLERANCE / 2:
+                warn_once(
+                    "This model's outputs differ from call to call, so they can't be compared with "
+                    "float32's, and only the range of its ops is judged. Draw its random numbers "
+                    "with keras.random."
+                )
+                return False
+        return True
 
     def _outcome(self, passes: Iterable[Pass]) -> Outcome:
         findings, error, wide, half = [], 0.0, 0, 0
@@ -114,7 +151,7 @@ class Search:
                 error, error_of(found.outputs, exact.outputs) if found.is_finite else math.inf
             )
             wide, half = wide + found.operations["wide"], half + found.operations["half"]
-        return Outcome(findings, error, half / (wide + half) if wide else 1.0)
+        return Outcome(findings, error, half / (wide + half) if wide else 1.0, self._is_comparable)
 
     def _check(self) -> Outcome:
         try:
@@ -173,6 +210,30 @@ class Search:
 
     def cure(self) -> Outcome:
         """Leaves the model with the moves in `reasons`."""
+        outcome = self._cure_eagerly()
+        modes = self._batches[0], self._batches[-1]
+        has_moved_more = [self._mend_graph(batch) for batch in modes if self.reasons]
+        return self._check() if any(has_moved_more) else outcome
+
+    def _mend_graph(self, batch: Batch) -> bool:
+        """Moves each layer that can't be traced, with all that is in it. Says whether it did."""
+        if not (failed := layers_that_fail(batch)):
+            return False
+        with self.in_float32():
+            if layers_that_fail(batch):  # Then no move is at fault.
+                return False
+        while failed:
+            parts = (filter(self._can_move, keras_internals.all_layers(each)) for each in failed)
+            called = ([part for part in each if part in self._kept] for each in parts)
+            chosen = next(filter(None, called), [])
+            self._move(chosen)
+            self.reasons |= dict.fromkeys(
+                chosen, "must have one dtype throughout a loop or a branch"
+            )
+            failed = layers_that_fail(batch) if chosen else []
+        return True
+
+    def _cure_eagerly(self) -> Outcome:
         with contextlib.suppress(*_MISMATCHES):
             for batch in self._batches:
                 Pass(batch, self._repair)
@@ -184,7 +245,11 @@ class Search:
         self._release(others)
         for layer in filter(self._undo.__contains__, others):
             own = (each for each in hints if each.layer is layer)
-            self.reasons[layer] = next(own, "changes the result if it computes in float16")
+            self.reasons[layer] = (
+                Kind.CONSTANT.value
+                if constants.has_overflowed(layer)
+                else next(own, "changes the result if it computes in float16")
+            )
         return self._check()
 
     @property
@@ -194,6 +259,10 @@ class Search:
             self.reasons.items(), key=lambda each: getattr(each[1], "kind", None) is Kind.CLOSE
         )
         return described(*found[0]) if found else None
+
+
+def _rounds_coarsely(layer: keras.Layer) -> bool:
+    return layer.compute_dtype == "bfloat16" or getattr(layer, "quantization_mode", "") == "float8"
 
 
 def described(layer: keras.Layer, reason: Finding | str) -> str:

@@ -116,7 +116,7 @@ def planned(search: Search, batches: Sequence[Batch]) -> Plan:
         _require_sound(batch, reference)
     after = search.cure() if before.findings or not before.is_sound else before
     if not after.is_sound:
-        trouble = after.findings[0] if after.findings else "the result is inf or NaN"
+        trouble = after.findings[0] if after.findings else f"the error is {_percent(after.error)}"
         raise NoCureError(f"With every layer moved that can be, {trouble}. Use bfloat16.")
     layers = list(map(path_of, search.reasons))
     reasons = [described(*each) for each in search.reasons.items()]
@@ -132,6 +132,7 @@ def _keep(model: keras.Model) -> None:
             if (how := moves.move_of(part)) is not None:
                 moves.move(part, dataclasses.replace(how, wide_alone=True))
     saving.honour_moves()
+    saving.warn_in_presets(model)
 
 
 def stabilize(model: keras.Model, x: Any, y: Any = None, *, sample_weight: Any = None) -> Plan:

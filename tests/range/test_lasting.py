@@ -13,7 +13,7 @@ import tensorflow as tf
 
 import mixedgrad as mg
 from tests.range import models
-from tests.support import array, digits, relative_error, values
+from tests.support import KERAS, array, digits, relative_error, values, with_int4
 from tests.training.models import assert_same, compiled, skipping, state
 
 X, Y = digits(64)
@@ -82,6 +82,7 @@ def test_in_methods_that_are_tf_functions():
     assert max(relative_error(each, exact(X)) for each in (model(X), model.own(X))) < 0.01
 
 
+@with_int4
 def test_after_quantizing():
     model, exact = repaired()
     for each in (model, exact):
@@ -97,6 +98,7 @@ def test_through_a_keras_file_uncompiled(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(KERAS < (3, 11), reason="Keras saves no layer that is in a dictionary's list.")
 @pytest.mark.parametrize("kind", models.KINDS)
 def test_through_a_keras_file_with_the_optimizer(tmp_path, kind):
     model = mg.attach(compiled(repaired(kind)[0], mg.LossScaleOptimizer(keras.optimizers.Adam())))
@@ -113,6 +115,7 @@ def test_through_a_keras_file_with_the_optimizer(tmp_path, kind):
     assert not mg.stabilize(again, X[:16]).layers
 
 
+@with_int4
 def test_inside_a_larger_model_and_with_quantized_weights(tmp_path):
     inner = models.pair("Functional")[0]
     inner.get_layer("logits").quantize("int4")
@@ -129,8 +132,10 @@ def test_a_model_with_no_repair_is_saved_as_ever(tmp_path):
 
 
 SAVED = pathlib.Path(__file__).with_name("repair1.keras")
+opens_it = pytest.mark.skipif(KERAS < (3, 15), reason="Keras can't read a newer Keras's config.")
 
 
+@opens_it
 def test_a_file_of_the_first_format():
     exact, model = models.pair()[1], keras.saving.load_model(SAVED)
     exact.set_weights(model.get_weights())
@@ -146,6 +151,7 @@ def edited(folder, change):
     return folder / "edited.keras"
 
 
+@opens_it
 def test_a_newer_format_is_refused_and_a_missing_layer_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"Received: format 2\. Upgrade"):
         keras.saving.load_model(edited(tmp_path, lambda each: each.update(format_version=2)))
@@ -164,3 +170,48 @@ def test_in_a_saved_model_that_runs_without_keras_or_mixedgrad(tmp_path):
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     assert relative_error(np.load(tmp_path / "y.npy"), exact(X)) < 0.01
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda config: config.pop("moves"),
+        lambda config: config.pop("format_version"),
+        lambda config: config["moves"][0].pop("route"),
+        lambda config: config.update(model=None),
+    ],
+)
+def test_a_damaged_envelope_is_named(tmp_path, damage):
+    with pytest.raises(ValueError, match=r"config\.json lacks `\w+`.*call load_weights"):
+        keras.saving.load_model(edited(tmp_path, damage))
+
+
+@pytest.mark.parametrize("save", [keras.Model.save, keras.saving.save_model])
+def test_an_h5_file_says_that_it_drops_the_repair(tmp_path, save):
+    with pytest.warns(UserWarning, match="doesn't hold the repair.*Save it as a .keras file"):
+        save(repaired()[0], tmp_path / "repaired.h5")
+    save(models.pair()[0], tmp_path / "plain.h5")
+
+
+@pytest.mark.finetune
+def test_a_preset_says_that_it_drops_the_repair(tmp_path):
+    import keras_hub
+
+    sizes = {"num_layers": 1, "num_heads": 1, "hidden_dim": 4, "intermediate_dim": 4}
+    backbone = keras_hub.models.GPT2Backbone(8, **sizes, dtype="mixed_float16")
+    backbone.token_embedding.embeddings.assign(backbone.token_embedding.embeddings * 1e7)
+    assert mg.stabilize(backbone, {"token_ids": np.eye(2), "padding_mask": np.ones([2, 2])}).layers
+    with pytest.warns(UserWarning, match="doesn't hold the repair"):
+        backbone.save_to_preset(tmp_path)
+
+
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "float32"])
+def test_a_new_policy_ends_the_repair(tmp_path, policy):
+    (model, exact), other = repaired(), models.pair(policy=policy)[0]
+    for layer in model._flatten_layers():
+        layer.dtype_policy = policy
+    other.set_weights(exact.get_weights())
+    assert model(X).dtype == other(X).dtype
+    assert_same([array(model(X))], [array(other(X))])
+    model.save(tmp_path / "plain.keras")
+    assert b"mixedgrad" not in zipfile.ZipFile(tmp_path / "plain.keras").read("config.json")

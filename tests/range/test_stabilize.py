@@ -9,7 +9,16 @@ from keras import layers, ops
 import mixedgrad as mg
 from tests.range import models
 from tests.range.models import around, in_policy, names
-from tests.support import array, assert_close, digits, gradient, normal, relative_error, values
+from tests.support import (
+    array,
+    assert_close,
+    digits,
+    gradient,
+    normal,
+    relative_error,
+    values,
+    with_int4,
+)
 from tests.training.models import assert_same, classifier, compiled, state
 
 X, Y = digits(64)
@@ -188,7 +197,9 @@ def test_a_later_batch_of_a_dataset_counts(as_data):
 
 
 # Keras refuses int8 under float16.
-@pytest.mark.parametrize(("mode", "lora"), [("int4", True), ("float8", False), (None, True)])
+@pytest.mark.parametrize(
+    ("mode", "lora"), [pytest.param("int4", True, marks=with_int4), ("float8", False), (None, True)]
+)
 def test_quantized_weights_and_lora(mode, lora):
     model, exact = models.pair()
     for each in (model, exact):

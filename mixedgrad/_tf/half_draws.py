@@ -1,0 +1,38 @@
+"""Making a seed give the same random numbers in half precision as in float32."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from mixedgrad._tf.patches import Patch
+from mixedgrad._tf.private import private
+
+_DRAWS = (
+    "stateless_random_normal_v2",
+    "stateless_random_uniform_v2",
+    "stateless_truncated_normal_v2",
+)
+_ops = private("tensorflow.python.ops.gen_stateless_random_ops_v2", *_DRAWS)
+
+
+@contextlib.contextmanager
+def rounded_from_float32() -> Iterator[None]:
+    """On this thread."""
+    thread = threading.current_thread()
+
+    def wrap(original: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+        def draw(*args: Any, **kwargs: Any) -> tf.Tensor:
+            dtype = tf.as_dtype(kwargs.get("dtype", tf.float32))
+            if dtype.size > 2 or threading.current_thread() is not thread:
+                return original(*args, **kwargs)
+            return tf.cast(original(*args, **kwargs | {"dtype": tf.float32}), dtype)
+
+        return draw
+
+    with contextlib.ExitStack() as patches:
+        for name in _DRAWS:
+            patches.enter_context(Patch(_ops, name, wrap))
+        yield
