@@ -7,10 +7,11 @@ import tensorflow as tf
 from keras import layers
 
 import mixedgrad as mg
-from tests.support import STOCK_TAPE, assert_close, gradient, mlp, normal
+from tests.support import STOCK_TAPE, assert_close, gradient, mlp, normal, relative_error
 from tests.training.models import attached, batches, dataset, fit
 
-pytestmark = pytest.mark.filterwarnings("ignore:mixedgrad can't vectorize")
+# A cotangent that float16 can't hold, so that a rule which rounds it gives zero.
+TINY = 2.0**-40
 
 
 def test_keras_remat_and_custom_gradient(run):
@@ -26,11 +27,19 @@ def test_keras_remat_and_custom_gradient(run):
 
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
 def test_a_grouped_convolution_which_keras_compiles_apart(run_without_xla, policy):
-    conv, x = layers.Conv2D(4, 2, groups=2, dtype=policy), normal(2, 3, 3, 4)
+    """Its values are eighths, so that float16's forward pass is exact."""
+    conv, x = layers.Conv2D(4, 2, groups=2, dtype=policy), tf.round(normal(2, 3, 3, 4) * 8) / 8
     conv.build(x.shape)
-    expected = gradient(lambda x, _: conv(x) ** 2, x, conv.kernel.value, tape=STOCK_TAPE)
-    ours = run_without_xla(lambda x: gradient(lambda x, _: conv(x) ** 2, x, conv.kernel), x)
-    assert_close(ours, expected, rtol=0.01, atol=0.01)
+    conv.kernel.assign(tf.round(conv.kernel * 8) / 8)
+
+    def by_groups(x, kernel):
+        halves = zip(tf.split(x, 2, -1), tf.split(kernel, 2, -1), strict=True)
+        return tf.concat([tf.nn.conv2d(*each, 1, "VALID") for each in halves], -1) ** 2
+
+    expected = gradient(by_groups, x, conv.kernel.value, tape=STOCK_TAPE)
+    loss = lambda x, _: tf.cast(conv(x), "float32") ** 2 * TINY
+    ours = run_without_xla(lambda x: gradient(loss, x, conv.kernel), x)
+    assert_close([each / TINY for each in ours], expected)
 
 
 def test_the_tape_inside_vectorized_map_and_a_dataset():
@@ -47,14 +56,20 @@ def test_an_eager_record_can_be_walked_inside_a_function():
     assert_close(tf.function(lambda scale: tape.gradient(y, x, scale))(tf.constant(2.0)), [3, 5])
 
 
-@pytest.mark.parametrize("persistent", [False, True])
-def test_a_called_half_precision_lstm_on_an_eager_tape(persistent):
-    model, x = (
-        keras.Sequential([keras.Input((5, 2)), layers.LSTM(3, dtype="mixed_float16")]),
-        normal(2, 5, 2),
+@pytest.mark.parametrize(("persistent", "size"), [(False, TINY), (True, 1)])
+def test_a_called_half_precision_lstm_on_an_eager_tape(persistent, size):
+    """On a persistent tape, the loop's saved values leave the call, and keep half adjoints."""
+    model, exact = (
+        keras.Sequential([keras.Input((5, 2)), layers.LSTM(3, dtype=policy)])
+        for policy in ("mixed_float16", "float32")
     )
-    ours = gradient(tf.function(model), x, tape=lambda: mg.GradientTape(persistent))
-    assert_close(ours, gradient(model, x, tape=STOCK_TAPE), atol=2e-3)
+    exact.set_weights(model.get_weights())
+    x, called = normal(2, 5, 2), tf.function(model)
+    loss = lambda x: tf.cast(called(x), "float32") * size
+    ours = gradient(loss, x, tape=lambda: mg.GradientTape(persistent))
+    # Five steps of a forward pass that rounds to 2 ** -11.
+    assert relative_error(ours / size, gradient(exact, x, tape=STOCK_TAPE)) < 2e-3
+    assert np.any(gradient(loss, x, tape=STOCK_TAPE)) == persistent
 
 
 @pytest.mark.parametrize("jit", [False, True])

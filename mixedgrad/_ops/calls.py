@@ -90,7 +90,8 @@ def _body(node: Node) -> tf.Graph:
 _CALL: dict[str, Any] = {"takes": Takes.AS_GIVEN, "forward": transposed, "body": _body}
 
 
-@rule(*graphs.CALLS, **_CALL, batching=batching.call, only_reads=True)
+@rule("PartitionedCall", **_CALL, batching=batching.call, only_reads=True)
+@rule("StatefulPartitionedCall", **_CALL, only_reads=True)
 def _call_in_graph(op: Op, *cotangents: Adjoint) -> Any:
     call = op.node.op
     assert call is not None

@@ -131,7 +131,13 @@ register(
     rerun=Rerun.VIEW,
 )
 register("ReadVariableOp", pullback=_identity, **_COPY, only_reads=True)
-register("_EagerConst", pullback=_identity, **_COPY, replay=lambda _, inputs: inputs)
+register(
+    "_EagerConst",
+    pullback=_identity,
+    **_COPY,
+    axis=example_axis.unmoved,
+    replay=lambda _, inputs: inputs,
+)
 register(
     "DeepCopy",
     "EnsureShape",

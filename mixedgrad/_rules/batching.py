@@ -186,7 +186,7 @@ def result_dims(op: tf.Operation, sizes: tf.Tensor) -> list[Any]:
 
 def call(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> list[Value] | None:
     """Runs a called function's ops by their own rules, and keeps it compiled if it was."""
-    if op.type != "PartitionedCall" or graphs.holds_overridden_gradient(op):
+    if graphs.holds_overridden_gradient(op):
         return None
     graph = graphs.function_graph(op.get_attr("f").name, [x.shape for x in op.inputs])
     if graphs.under_xla() or not graphs.must_compile(op):

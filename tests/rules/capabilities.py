@@ -14,15 +14,19 @@ from mixedgrad._core import hooks
 from mixedgrad._core.record import Record
 from mixedgrad._core.replay import replay
 from mixedgrad._core.walk import Walk
-from mixedgrad._rules import curves, registry
+from mixedgrad._rules import curves, registry, stock
 from tests.support import array, assert_close, relative_error
 
 RULES = ("pullback", "forward", "taylor", "batching", "axis", "scaled", "steep", "body", "replay")
 
 
-def capabilities(entry):
+def capabilities(op_type):
     """Those that a test must be seen to use. An op that cuts paths has that one alone."""
-    return {"cut"} if entry.cut else {n for n in (*RULES, "curve") if getattr(entry, n) is not None}
+    entry = registry.ENTRIES[op_type]
+    found = {name for name in (*RULES, "curve") if getattr(entry, name) is not None}
+    if entry.pullback is stock.stock_without_gaps and not stock.registered(op_type):
+        found.remove("pullback")  # Nobody has written one.
+    return {"cut"} if entry.cut else found
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Every entry's every capability is used by a row that passes, and every op has been swept."""
 
-import pathlib
 import pickle
 
 import pytest
@@ -11,39 +10,16 @@ from mixedgrad._tf import op_defs
 from tests.rules import capabilities, keras_ops_table, sweep_table, test_state
 from tests.rules.differences import misses
 from tests.rules.op_table import ROWS
+from tests.rules.program_table import PROGRAMS
 from tests.support import STOCK_TAPE
 
 pytestmark = pytest.mark.cells
 CASES = sweep_table.CASES + keras_ops_table.CASES
-TABLE = ROWS + CASES
+TABLE = [*ROWS, *CASES, *PROGRAMS]
 name_of = lambda each: each.name
 
-# Ops that can't be one function of some tensors, and the test that runs each instead. cuDNN's
-# kernels need a GPU, so theirs only traces.
-ELSEWHERE = {
-    "test_through_a_function_that_keras_makes_for_one_call": "Call",
-    "test_convolutions_and_pooling_vectorize": "PartitionedCall StatefulPartitionedCall",
-    "test_each_way_of_reading": "ReadVariableOp ResourceGather ResourceGatherNd _EagerConst",
-    "test_a_slice_update_that_xla_moves_back_inside": "XlaDynamicUpdateSlice",
-    "test_a_numpy_function_is_a_constant_and_says_so": "PyFunc PyFuncStateless",
-    "test_quantizing_passes_straight_through": "QuantizeAndDequantizeV2 QuantizeAndDequantizeV3",
-    "test_through_py_function": "EagerPyFunc",
-    "test_both_orders_match_float64_with_both_kernels": "Curve Declared Norm",
-    "test_every_tensor_list_op": " ".join(
-        n for n in registry.ENTRIES if n.startswith("TensorList")
-    ),
-    "test_stateful_loops_and_branches": "Assert Case If StatelessCase While",
-    "test_recurrent_layers_in_both_modes": "StatelessWhile",
-    "test_forward_mode_through_the_branch_that_is_taken": "StatelessIf",
-    "test_version_1_control_flow_is_refused": "Enter Exit Merge NextIteration Switch",
-    "test_a_custom_gradient_may_return_slices": "CustomGradient",
-    "test_a_linear_rule_is_nested_by_itself": "TracedGradient",
-    "test_by_a_variable_of_unknown_length": "VariableShape",
-    "test_each_kind_of_draw": """StatelessRandomGetKeyCounter StatelessRandomNormalV2
-        StatelessRandomUniformV2 StatelessRandomUniformIntV2 StatelessRandomUniformFullIntV2
-        StatelessTruncatedNormalV2 Bitcast""",
-    "test_cudnn": "CudnnRNN CudnnRNNV2 CudnnRNNV3",
-}
+# Ops that nothing can make here, by an op with the same entry that a program does use.
+ALIKE = {"CudnnRNNV3": "CudnnRNN CudnnRNNV2", "Switch": "Enter Exit Merge NextIteration"}
 # TensorFlow's rules that differences can't judge, by the start of the op's name.
 NOT_SWEPT = {
     "no kernel on one CPU": """AccumulateNV2 AllToAll BatchNormWithGlobal Collective CrossReplica
@@ -88,9 +64,15 @@ def run_case(case):
     return used, types
 
 
+def run_program(name):
+    with capabilities.noting_uses() as used:
+        PROGRAMS[name]()
+    return used, set()
+
+
 @pytest.fixture(scope="module")
 def once(tmp_path_factory, worker_id):
-    """Runs a row or a case, unless it has passed in this run, in any of its processes."""
+    """Runs a row, a case or a program, unless it has passed in any process of this run."""
     base = tmp_path_factory.getbasetemp()
     folder = base if worker_id == "master" else base.parent
 
@@ -98,7 +80,8 @@ def once(tmp_path_factory, worker_id):
         path = folder / f"table_{TABLE.index(each)}.pickle"
         if not path.exists():
             draft = path.with_suffix(f".{worker_id}")
-            draft.write_bytes(pickle.dumps(run_case(each) if each in CASES else run_row(each)))
+            check = run_case if each in CASES else run_row if each in ROWS else run_program
+            draft.write_bytes(pickle.dumps(check(each)))
             draft.replace(path)
         return pickle.loads(path.read_bytes())
 
@@ -115,6 +98,11 @@ def test_both_orders_and_forward_mode_match_differences(once, case):
     once(case)
 
 
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_what_cannot_be_a_row(once, name):
+    once(name)
+
+
 def is_boolean(op_type):
     """Such an op has an entry only to say what a second run of it costs."""
     outputs = hasattr(tf.raw_ops, op_type) and op_defs.definition(op_type).output_arg
@@ -124,17 +112,20 @@ def is_boolean(op_type):
 def test_no_entry_or_capability_lacks_a_row(once):
     results = list(map(once, TABLE))
     used = set().union(*(used for used, _ in results))
-    used |= {(name, "cut") for name in (*test_state.CUTS, *test_state.ASSIGNMENTS)}
-    elsewhere = " ".join(ELSEWHERE.values()).split()
+    used |= {
+        (name, "cut")
+        for name in (*test_state.CUTS, *test_state.ASSIGNMENTS, "Assert", "VariableShape")
+    }
+    for name, others in ALIKE.items():
+        assert all(registry.ENTRIES[each] is registry.ENTRIES[name] for each in others.split())
+        used |= {(each, rule) for each in others.split() for op, rule in used if op == name}
     lacking = [
         (name, capability)
         for name, entry in registry.ENTRIES.items()
-        for capability in capabilities.capabilities(entry)
-        if (name, capability) not in used and name not in elsewhere and not is_boolean(name)
+        for capability in capabilities.capabilities(name)
+        if (name, capability) not in used and not is_boolean(name)
     ]
-    assert lacking == []
-    tests = "".join(path.read_text() for path in pathlib.Path(__file__).parents[1].rglob("*.py"))
-    assert [name for name in ELSEWHERE if f"def {name}" not in tests] == []
+    assert not lacking, str(lacking)
 
 
 def test_every_rule_in_tensorflows_registry_is_swept(once):
