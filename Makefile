@@ -8,7 +8,7 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 # Without cached bytecode, each process that a test starts takes three times as long to import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test lint bench bench-pretrained docs test-slow test-cells test-oldest test-finetune test-packages
+.PHONY: help demo test lint bench bench-pretrained docs test-features test-slow test-cells test-oldest test-finetune test-packages test-wide
 
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*##' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -16,8 +16,8 @@ help: ## List these targets
 demo: $(VENV)/has-examples ## Train a mixed_float16 classifier with a Jacobian penalty
 	$(BIN)/python examples/digits.py
 
-test: $(VENV)/has-test ## Run the tests, but for those of the targets below
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+test: $(VENV)/has-test ## Run the core, the rules, the API and one test of each feature
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(or $(ARGS),-m quick)
 
 lint: $(VENV)/has-lint ## Run ruff on all code; check the source's types and import order
 	$(BIN)/ruff check .
@@ -34,6 +34,9 @@ bench-pretrained: ## Measure error, spikes, memory and repairs on pretrained mod
 docs: $(VENV)/has-docs ## Build the site in site/
 	$(BIN)/mkdocs build --strict
 
+test-features: ## Run the rest of each feature's tests
+	$(MAKE) test ARGS="-m 'not (quick or cells or finetune or packaging or slow)'"
+
 test-slow: ## Run the examples, the docs' code, the soaks, and what test-packages runs
 	$(MAKE) test ARGS="-m '(slow or packaging) and not (cells or finetune)'"
 
@@ -46,6 +49,9 @@ test-oldest: ## Run the core tests on TensorFlow 2.19 with Keras 3.10
 test-finetune: ## Run keras-hub backbones and the fine-tuning examples (downloads models)
 	$(MAKE) .venv-finetune/has-finetune VENV=.venv-finetune
 	$(MAKE) test VENV=.venv-finetune ARGS="-m finetune"
+
+test-wide: ## Compare each shortcut with the general path on many more near misses than CI does
+	$(MAKE) test ARGS="tests/shortcuts --seeds $(or $(SEEDS),40) -k 'near_misses or random'"
 
 test-packages: $(VENV)/has-test ## Install a wheel, an sdist and the git URL, and run the README
 	$(BIN)/python -m pytest -n 2 -m packaging

@@ -1,5 +1,8 @@
 import os
 
+# The tests emulate a GPU, and expect the same results on a machine that has one. So do the
+# processes that they start.
+os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = "-1"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Where a CPU has no bfloat16 arithmetic, oneDNN's forward kernels are hundreds of times slower.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
@@ -20,6 +23,7 @@ import tensorflow as tf
 from tensorflow.python.framework import ops
 
 from mixedgrad import _notices, _tape, _tape_options
+from tests.selections import CORE, QUICK
 
 # Tracing makes millions of objects, and by default Python spends much of its time scanning them.
 gc.freeze()
@@ -27,6 +31,9 @@ gc.set_threshold(200_000, 20, 20)
 
 # TensorFlow copies Python's stack into each op, only for its error messages, and pytest's is deep.
 ops._create_c_op = functools.partial(ops._create_c_op, extract_traceback=False)
+
+# Any other plug-in device, such as Apple's.
+tf.config.set_visible_devices(tf.config.list_physical_devices("CPU"))
 
 # Two logical devices, for MirroredStrategy.
 tf.config.set_logical_device_configuration(
@@ -103,30 +110,16 @@ def accelerator(monkeypatch):
     monkeypatch.setattr(_tape, "_has_accelerator", lambda: True)
 
 
-# What depends most on TensorFlow's and Keras's private names.
-CORE = (
-    *("core/test_tape.py", "core/test_sources.py", "core/test_diagnostics.py"),
-    *("test_half_precision.py::test_long_sums", "test_composites.py", "test_host_call.py"),
-    *("test_jacobians.py::test_every_way", "test_jacobians.py::TestEagerCache"),
-    *("test_attach.py::test_float32_fit", "test_attach.py::test_install", "test_two_optimizers"),
-    *("TestSwitch", "TestAroundIt", "test_jit_compile_compiles_each", "test_a_skip_on_a_tpu"),
-    *("test_fit_gives_up", "test_closed_forms", "test_files_from_the_first_release"),
-    *(
-        "test_files_with_spike_state",
-        "traced_before_writes",
-        "test_train_on_batch",
-        "an_epoch_of_skips",
-    ),
-    *("test_aliases.py::test_install", "a_step_writes[Twice", "test_swapping_in_the_averages"),
-    *("test_slow_averages_decay", "test_a_skip_leaves_no_trace_and_a_resumed"),
-    *("test_only_the_large_branch", "test_through_a_keras_file_uncompiled"),
-    *("test_chunks_train_under_xla", "test_recurrent_layers_in_both_modes[False-float32-LSTM"),
-    *("test_a_mask_that_is_drawn_again", "test_the_gradient_through_dropout_has"),
-)
-
-
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if any(part in item.nodeid for part in CORE):
-            item.add_marker("core")
+def pytest_collection_modifyitems(config, items):
+    for marker, parts in (("core", CORE), ("quick", QUICK)):
+        matched = set()
+        for item in items:
+            found = {part for part in parts if part in item.nodeid}
+            is_long = any(map(item.get_closest_marker, ("cells", "finetune", "slow")))
+            if found and not (is_long and marker == "quick"):
+                item.add_marker(marker)
+                matched |= found
+        is_whole = config.args_source is not pytest.Config.ArgsSource.ARGS
+        if is_whole and matched != set(parts):
+            raise pytest.UsageError(f"No {marker} test is named {set(parts) - matched}.")

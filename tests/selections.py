@@ -1,0 +1,60 @@
+"""The tests that get the markers `quick` and `core`, by parts of their names."""
+
+# `make test`: the core, the rules, the API, and one test of each feature.
+QUICK = (
+    *("tests/core/", "rules/test_op_table.py", "rules/test_composites.py", "rules/test_state.py"),
+    *("rules/test_zeros.py", "rules/test_tails.py", "rules/test_called_functions.py"),
+    *("test_public_api.py", "test_docs.py", "test_transforms.py", "test_aliases.py"),
+    "test_host_call.py",
+    "test_the_polar_factor_of_the_identity",
+    "test_jacobians.py::test_every_way_matches_the_stock_loop",
+    "test_per_example.py::test_each_kind_of_draw",
+    "test_derivatives.py::test_every_kind_matches_its_closed_form",
+    "test_each_kind_has_the_outputs_structure",
+    "test_closed_forms_on_a_linear_model",
+    "test_the_exact_value_counts_the_real_tokens",
+    "test_a_norm_that_only_shrinks",
+    "test_a_sparse_product_over_the_batch",
+    "test_a_step_that_only_logs_the_scale_learns[variable",
+    "test_attach.py::test_float32_fit",
+    "test_an_optimizer_that_is_assigned_after_compile_is_guarded",
+    "test_spike_factor_takes_effect_after_a_first_fit",
+    "test_a_mirrored_custom_loop_gives_one_devices_weights",
+    "test_slow_averages_decay",
+    "test_files_from_the_first_release",
+    "test_the_resumed_run_is_the_unbroken_one[LoRA in",
+    "test_a_mask_that_is_drawn_again",
+    "test_the_gradient_through_dropout_has",
+    "test_only_the_large_branch_and_its_stream_are_moved[mixed_float16-Sequential",
+    "TestVerdicts::test_safe",
+)
+
+# `make test-oldest`: what depends most on TensorFlow's and Keras's private names.
+CORE = (
+    *("core/test_tape.py", "core/test_sources.py", "core/test_diagnostics.py"),
+    *("test_half_precision.py::test_long_sums", "test_composites.py", "test_host_call.py"),
+    *("test_jacobians.py::test_every_way", "test_jacobians.py::TestEagerCache"),
+    *("test_attach.py::test_float32_fit", "test_attach.py::test_install", "test_two_optimizers"),
+    *("TestSwitch", "TestAroundIt", "test_jit_compile_compiles_each", "test_a_skip_on_a_tpu"),
+    *("test_fit_gives_up", "test_closed_forms", "test_files_from_the_first_release"),
+    *(
+        "test_files_with_spike_state",
+        "traced_before_writes",
+        "test_train_on_batch",
+        "an_epoch_of_skips",
+    ),
+    *("test_aliases.py::test_install", "a_step_writes[Twice", "test_swapping_in_the_averages"),
+    *("test_slow_averages_decay", "test_a_skip_leaves_no_trace_and_a_resumed"),
+    *("range/test_stabilize.py", "range/test_lasting.py::test_through", "test_diagnose.py::TestV"),
+    *(
+        "test_by_result.py::test_a_",
+        "test_a_new_policy",
+        "test_an_h5_file",
+        "test_after_quantizing",
+    ),
+    *("test_the_resumed_run_is_the_unbroken_one[LoRA", "test_backup_and_restore_is_exact"),
+    *("test_a_file_of_the_first_format_opens", "test_keras_norms_are_fused", "test_masks.py"),
+    *("test_a_step_that_only_logs_the_scale", "test_the_polar_factor", "test_called_functions.py"),
+    *("test_chunks_train_under_xla", "test_recurrent_layers_in_both_modes[False-float32-LSTM"),
+    *("test_a_mask_that_is_drawn_again", "test_the_gradient_through_dropout_has"),
+)
