@@ -42,6 +42,15 @@ def _require_built(model: Any, function: str) -> None:
         )
 
 
+def _local(path: str | os.PathLike[str], function: str) -> pathlib.Path:
+    if "://" in os.fspath(path):  # pathlib would take it for a folder's name.
+        raise ValueError(
+            f"{function} needs a local path. Received: {path}. Use a local file, and copy it with "
+            "tf.io.gfile.copy."
+        )
+    return pathlib.Path(path)
+
+
 def _fingerprint(variable: Any) -> int:
     flat = tf.reshape(tf.convert_to_tensor(variable), [-1])
     places = np.linspace(0, flat.shape[0] - 1, min(flat.shape[0], _SAMPLES)).astype(np.int64)
@@ -115,7 +124,7 @@ def save_state(model: keras.Model, path: str | os.PathLike[str]) -> None:
         "frozen": {k: _fingerprint(item.variable) for k, item in items.items() if k not in state},
         "optimizers": {key: _optimizer_entry(each, items) for key, each in optimizers.items()},
     }
-    with archive.replacing(pathlib.Path(path)) as draft, draft.open("wb") as file:
+    with archive.replacing(_local(path, "save_state")) as draft, draft.open("wb") as file:
         archive.write(file, contents)
 
 
@@ -191,7 +200,7 @@ def load_state(model: keras.Model, path: str | os.PathLike[str]) -> None:
         ValueError: If the file is cut off, of another kind, or doesn't fit. No value has changed.
     """
     _require_built(model, "load_state")
-    with pathlib.Path(path).open("rb") as file:
+    with _local(path, "load_state").open("rb") as file:
         contents = archive.read(file, path)
     items, optimizers = inventory.variables_of(model), inventory.optimizers_of(model)
     assignments = variable_assignments(contents["variables"], items)

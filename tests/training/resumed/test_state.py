@@ -228,6 +228,14 @@ def test_a_model_that_is_not_built_is_refused(tmp_path):
             function(keras.Sequential([layers.Dense(1)]), tmp_path / "run")
 
 
+def test_a_remote_path_is_refused_and_not_taken_for_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for function in (mg.save_state, mg.load_state):
+        with pytest.raises(ValueError, match=r"needs a local path\. Received: ram://runs/a"):
+            function(keras.Sequential([keras.Input((1,)), layers.Dense(1)]), "ram://runs/a")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_file_of_the_first_format_opens_whole():
     """Written with Keras 3.10. Never regenerate it: add a new one beside it."""
     folder, model = pathlib.Path(__file__).parents[1] / "saved", tuned()
