@@ -16,7 +16,7 @@ from tensorflow.python.framework import ops
 
 import mixedgrad as mg
 from mixedgrad._rules import fusion
-from tests.support import HALF, STOCK_TAPE, array, assert_close, gradient, normal
+from tests.support import HALF, KERAS, STOCK_TAPE, array, assert_close, gradient, normal
 
 EMULATED = lambda: mg.GradientTape(kernels="emulated")
 GENERAL = lambda: mg.GradientTape(kernels="float32")
@@ -188,6 +188,8 @@ def test_a_norm_that_only_shrinks_is_not_a_norm():
     "name", ["BatchNormalization", "LayerNormalization", "RMSNormalization", "GroupNormalization"]
 )
 def test_keras_norms_are_fused(name):
+    if name == "RMSNormalization" and KERAS < (3, 11):
+        pytest.skip("Keras computes it in half precision, and only float32 formulas are fused")
     layer = getattr(keras.layers, name)(
         **{"groups": 2} if "Group" in name else {}, dtype="mixed_float16"
     )
