@@ -48,8 +48,35 @@ def _tanh_from_result(y: tf.Tensor) -> Any:
     return 1 - tf.square(y)
 
 
+def _varying_as(p: Point, slope: tf.Tensor, short_form: Callable[[], tf.Tensor]) -> tf.Tensor:
+    """`slope`, whose derivatives are taken from the same slope as a polynomial in the result.
+
+    That form loses the tails, but its derivatives have the slope as a factor and keep them, in far
+    fewer ops. It must end in a subtraction: a compiler may fuse a product into `form - form`, and
+    leave the product's rounding error.
+    """
+    if p.half or not p.op.walker.is_recorded():
+        return slope
+    form = short_form()
+    return tf.stop_gradient(slope) + (form - tf.stop_gradient(form))
+
+
+def _tanh(p: Point) -> tf.Tensor:
+    return _varying_as(p, tanh_slope(p.x), lambda: 1 - tf.square(p.result))
+
+
+def _sigmoid(p: Point) -> tf.Tensor:
+    return _varying_as(p, sigmoid_slope(p.x), lambda: p.result - tf.square(p.result))
+
+
 def _tanh_series(p: Point) -> expansions.Coefficients:
-    return expansions.riccati(tanh_slope(p.x), -2 * _plain_tanh(p.x), -1)
+    return expansions.riccati(_tanh(p), -2 * (tf.tanh(p.x) if p.half else p.result), -1)
+
+
+def _sigmoid_series(p: Point) -> expansions.Coefficients:
+    if p.half:
+        return _logistic_series(p.x)
+    return expansions.riccati(_sigmoid(p), 1 - 2 * p.result, -1)
 
 
 def _logistic_series(x: tf.Tensor) -> expansions.Coefficients:
@@ -62,13 +89,9 @@ def _softsign_series(p: Point) -> expansions.Coefficients:
 
 
 _CURVE: dict[str, Any] = {"curve_inputs": 1, "costly": True}
-elementwise("Tanh", lambda p: tanh_slope(p.x), **_CURVE, taylor=expanded(_tanh_series))
-elementwise(
-    "Sigmoid",
-    lambda p: sigmoid_slope(p.x),
-    **_CURVE,
-    taylor=expanded(lambda p: _logistic_series(p.x)),
-)
+_FROM_BOTH: dict[str, Any] = {"saves": Saves.EVERYTHING, "saves_in_half": Saves.INPUTS}
+elementwise("Tanh", _tanh, **_FROM_BOTH, **_CURVE, taylor=expanded(_tanh_series))
+elementwise("Sigmoid", _sigmoid, **_FROM_BOTH, **_CURVE, taylor=expanded(_sigmoid_series))
 elementwise(
     "Softplus",
     lambda p: tf.sigmoid(p.x),
@@ -76,12 +99,13 @@ elementwise(
     taylor=expanded(lambda p: expansions.integrated(tf.sigmoid(p.x), _logistic_series(p.x))),
 )
 elementwise("Softsign", lambda p: 1 / tf.square(1 + tf.abs(p.x)), taylor=expanded(_softsign_series))
-elementwise("Tanh64", lambda p: tanh_slope(p.x), batching=None, taylor=expanded(_tanh_series))
+elementwise("Tanh64", _tanh, saves=Saves.EVERYTHING, batching=None, taylor=expanded(_tanh_series))
 
 
 def _silu(p: Point) -> tf.Tensor:
     logits = p.x * p.y
-    return tf.sigmoid(logits) + logits * sigmoid_slope(logits)
+    gate = tf.sigmoid(logits)
+    return gate + logits * _varying_as(p, sigmoid_slope(logits), lambda: gate - tf.square(gate))
 
 
 def _silu_series(p: Point) -> expansions.Coefficients:

@@ -62,6 +62,18 @@ def test_reverse_forward_and_taylor_mode(run, dtype):
     assert {key: error.max() for key, error in errors.items() if not error.max() < limit} == {}
 
 
+def test_higher_orders_keep_the_tails_and_the_small_values_near_zero(run):
+    x = np.array([-20, -7, -1e-5, 1e-5, 0.5, 7, 20], "float32")
+    y, slope = np.tanh(array(x)), np.cosh(array(x)) ** -2
+
+    def program(x):
+        second = lambda x: gradient(lambda x: gradient(tf.tanh, x), x)
+        return [second(x), gradient(second, x)]
+
+    expected = [-2 * y * slope, (4 * y**2 - 2 * slope) * slope]
+    assert_close(run(program, tf.constant(x)), expected, 2e-5, 0)
+
+
 def test_the_stock_tape_loses_the_tail():
     assert gradient(tf.sigmoid, tf.constant(20.0), tape=STOCK_TAPE) == 0
 
