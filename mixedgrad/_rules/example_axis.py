@@ -15,7 +15,9 @@ from mixedgrad._shapes import reshaped_dims
 from mixedgrad._tf import op_defs
 from mixedgrad._tf.runtime import static_dims
 
-_ON_AXES = frozenset({"AddV2", "Cast", "ConcatV2", "GreaterEqual", "Less", "SelectV2", "Sub"})
+_ON_AXES = frozenset(
+    {"AddV2", "Cast", "ConcatV2", "GreaterEqual", "Less", "Pack", "Range", "SelectV2", "Sub"}
+)
 
 
 class Place(NamedTuple):
@@ -31,7 +33,7 @@ def _rank(value: object) -> int:
 
 
 def _folded(tensor: tf.Tensor) -> Any:
-    """TensorFlow's batching rules compute their axes, by ops that `get_static_value` won't run."""
+    """Batching rules and `tf.nn.softmax` compute axes, by ops that `get_static_value` won't run."""
     known = tf.get_static_value(tensor)
     if known is not None or not tf.is_symbolic_tensor(tensor) or tensor.op.type not in _ON_AXES:
         return known

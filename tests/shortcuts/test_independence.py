@@ -134,6 +134,12 @@ def test_an_op_that_is_not_known_takes_the_general_path(name):
     check(lambda x: UNKNOWN[name](x, 0), mixes=True)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_axes_that_a_graph_computes(axis):
+    run = lambda function, x: tf.function(function, autograph=False)(x)
+    check(lambda x: tf.nn.softmax(x, axis), mixes=axis == 0, run=run)
+
+
 @looping
 def test_random_chains_of_ops(seed):
     random, table = np.random.default_rng(seed), OPS | UNKNOWN
