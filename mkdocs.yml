@@ -23,6 +23,7 @@ nav:
   - precision.md
   - accelerators.md
   - training.md
+  - Resuming: resuming.md
   - memory.md
   - float16.md
   - bad-batches.md
