@@ -26,7 +26,7 @@ from mixedgrad._functional.transforms import (
 )
 from mixedgrad._range.stabilize import stabilize
 from mixedgrad._sources import register_source
-from mixedgrad._tape import GradientTape
+from mixedgrad._tape.gradient_tape import GradientTape
 from mixedgrad._training.attach import attach, install, uninstall
 from mixedgrad._training.optimizer import LossScaleOptimizer
 from mixedgrad._training.resuming.state import load_state, save_state

@@ -7,12 +7,12 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad import _padding
-from mixedgrad._core import recorder
 from mixedgrad._dtypes import cast, wide_dtype, widen
 from mixedgrad._functional.arguments import dense
 from mixedgrad._notices import warn_once
+from mixedgrad._record import recorder
 from mixedgrad._shapes import as_vector, shape_of
-from mixedgrad._tape import GradientTape, record_of
+from mixedgrad._tape.gradient_tape import GradientTape, record_of
 from mixedgrad._tf import keras_internals, runtime
 
 Vectors = list[tf.Tensor]  # One batch for each input, or for each output.

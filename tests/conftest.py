@@ -22,7 +22,8 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.framework import ops
 
-from mixedgrad import _notices, _tape, _tape_options
+from mixedgrad import _notices
+from mixedgrad._tape import gradient_tape, tape_options
 from tests.selections import CORE, QUICK
 
 # Tracing makes millions of objects, and by default Python spends much of its time scanning them.
@@ -100,14 +101,14 @@ def run_without_xla(request):
 @pytest.fixture(params=["float32", "emulated"], ids="{} kernels".format)
 def kernels(request):
     """Makes these kernels the default of every tape that the test opens."""
-    with _tape_options.by_default({"kernels": request.param}):
+    with tape_options.by_default({"kernels": request.param}):
         yield request.param
 
 
 @pytest.fixture
 def accelerator(monkeypatch):
     """Makes tapes believe that the machine has a GPU."""
-    monkeypatch.setattr(_tape, "_has_accelerator", lambda: True)
+    monkeypatch.setattr(gradient_tape, "_has_accelerator", lambda: True)
 
 
 @pytest.hookimpl(tryfirst=True)

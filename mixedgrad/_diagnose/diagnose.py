@@ -8,11 +8,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mixedgrad import _tape_options
 from mixedgrad._diagnose import verdicts
 from mixedgrad._diagnose.report import LIMITS, Report, Row
 from mixedgrad._dtypes import HALF
-from mixedgrad._jacobians.linear import Linearization
+from mixedgrad._jacobians.linearization import Linearization
 from mixedgrad._notices import silenced, warn_once
 from mixedgrad._range import moves
 from mixedgrad._range.batches import Batch, batch_of
@@ -21,7 +20,8 @@ from mixedgrad._range.passes import floats_in
 from mixedgrad._range.search import Search
 from mixedgrad._range.stabilize import NoCureError, Plan, in_both_modes, planned
 from mixedgrad._sources import Structure
-from mixedgrad._tape import GradientTape, record_of, resolved_kernels
+from mixedgrad._tape import tape_options
+from mixedgrad._tape.gradient_tape import GradientTape, record_of, resolved_kernels
 from mixedgrad._tf import keras_internals
 from mixedgrad._tf.runtime import StockTape
 from mixedgrad._training.gradients import is_overwritten
@@ -46,7 +46,7 @@ def _recorded(batch: Batch, tape: Any, scale: float = 1.0) -> tuple[tf.Tensor, l
 def _ours(batch: Batch, kernels: str) -> Gradients:
     """Before any rounding to a half variable's dtype."""
     options = {"kernels": kernels, "check_numerics": False}  # For the penalties' tapes too.
-    with _tape_options.by_default(options):
+    with tape_options.by_default(options):
         loss, sources = _recorded(batch, tape := GradientTape())
     leaves = Structure(loss).leaves, Structure(sources).leaves
     return _arrays(Linearization.of(record_of(tape), *leaves).pull_back(tf.ones_like(loss)), 1)
@@ -157,7 +157,7 @@ def diagnose(
     Returns:
         A report to print, show in a notebook or `.plot()`. It opens with its `.verdict`.
     """
-    _tape_options.require_valid({"kernels": kernels})
+    tape_options.require_valid({"kernels": kernels})
     if not isinstance(model, keras.Model) or not model.compiled or not model.built:
         raise ValueError(
             f"diagnose needs a built and compiled Keras model. Received: {model!r:.200}. "

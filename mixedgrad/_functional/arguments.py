@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad import _sources
-from mixedgrad._tape import GradientTape
+from mixedgrad._tape.gradient_tape import GradientTape
 from mixedgrad._tf import runtime
 
 ArgNums = int | Sequence[int]

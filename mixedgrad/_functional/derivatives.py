@@ -12,12 +12,12 @@ import tensorflow as tf
 
 from mixedgrad._functional.arguments import as_python, require_count, seed_pair
 from mixedgrad._functional.examples import ExampleCall, could_be_rows
-from mixedgrad._jacobians.directions import Directions
 from mixedgrad._jacobians.jacobian import Request
-from mixedgrad._jacobians.linear import Linearization
+from mixedgrad._jacobians.linearization import Linearization
 from mixedgrad._notices import warn_once
-from mixedgrad._rules.elementwise import where
+from mixedgrad._rules.slopes import where
 from mixedgrad._shapes import as_vector, dims_of
+from mixedgrad._taylor.directions import Directions
 from mixedgrad._tf.runtime import unconverted
 
 KINDS = ("value", "jacobian", "divergence", "laplacian", "hessian_diagonal", "hessian")

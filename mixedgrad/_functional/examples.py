@@ -8,21 +8,21 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad import _padding
-from mixedgrad._core.pruning import flattened
-from mixedgrad._core.recall import all_restored
 from mixedgrad._dtypes import DIFFERENTIABLE, cast, widen
 from mixedgrad._flags import require_flags
 from mixedgrad._functional.arguments import require_function, value_and_aux
 from mixedgrad._jacobians import cache, independence
-from mixedgrad._jacobians.linear import Linearization
-from mixedgrad._jacobians.traced_rules import with_opened_rules
+from mixedgrad._jacobians.linearization import Linearization
+from mixedgrad._memory.checkpoints.recall import all_restored
 from mixedgrad._notices import warn_once
+from mixedgrad._record.pruning import flattened
 from mixedgrad._rules.node import Step
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._rules.walker import NoForwardModeError
 from mixedgrad._shapes import as_vector, dims_of, size_of
 from mixedgrad._sources import Leaf
-from mixedgrad._tape import GradientTape, record_of
+from mixedgrad._tape.gradient_tape import GradientTape, record_of
+from mixedgrad._taylor.traced_rules import with_opened_rules
 from mixedgrad._tf import keras_internals
 from mixedgrad._tf.runtime import converted
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE
 from mixedgrad._functional.arguments import dense, require_function
-from mixedgrad._tape import GradientTape
+from mixedgrad._tape.gradient_tape import GradientTape
 from mixedgrad._tf import graphs
 from mixedgrad._tf.resources import PURE_HOST_CALL
 from mixedgrad._tf.runtime import unconverted

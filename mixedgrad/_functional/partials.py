@@ -10,9 +10,10 @@ import tensorflow as tf
 
 from mixedgrad._functional.arguments import as_python
 from mixedgrad._functional.examples import ExampleCall
-from mixedgrad._jacobians.linear import Linearization
-from mixedgrad._rules.series import Basis
+from mixedgrad._jacobians.linearization import Linearization
 from mixedgrad._shapes import as_vector, shape_of
+from mixedgrad._taylor.propagation import coefficients
+from mixedgrad._taylor.series import Basis
 from mixedgrad._tf.runtime import unconverted
 
 Index = tuple[int, ...]
@@ -54,7 +55,7 @@ def _by_series(indices: Sequence[Index], linear: Linearization) -> list[tf.Tenso
 
     terms = list(map(term, indices))
     seeds = {term((position,)): axis(position) for position in positions}
-    found = zip(terms, linear.taylor(Basis.up_to(*terms), seeds, terms), strict=True)
+    found = zip(terms, coefficients(linear, Basis.up_to(*terms), seeds, terms), strict=True)
     return [each * float(math.prod(map(math.factorial, powers))) for powers, each in found]
 
 

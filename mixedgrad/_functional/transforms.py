@@ -8,7 +8,6 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad import _sources
-from mixedgrad._cotangents import checked_like, flat_like
 from mixedgrad._dtypes import cast, wide_dtype, widen
 from mixedgrad._flags import require_flags
 from mixedgrad._functional.arguments import (
@@ -19,15 +18,16 @@ from mixedgrad._functional.arguments import (
     require_function,
     value_and_aux,
 )
-from mixedgrad._jacobians.examples import map_examples
 from mixedgrad._jacobians.jacobian import Request
-from mixedgrad._jacobians.linear import Linearization
+from mixedgrad._jacobians.linearization import Linearization
 from mixedgrad._notices import warn_once
 from mixedgrad._rules.products import guarded
 from mixedgrad._rules.walker import NoForwardModeError
 from mixedgrad._sources import Leaf, Structure
-from mixedgrad._tape import GradientTape, record_of
+from mixedgrad._tape.cotangents import checked_like, flat_like
+from mixedgrad._tape.gradient_tape import GradientTape, record_of
 from mixedgrad._tf.runtime import CompositeTensor, converted, unconverted
+from mixedgrad._vectorize.per_example import map_examples
 
 Function = Callable[..., Any]
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._jacobians.linear import Linearization
+from mixedgrad._jacobians.linearization import Linearization
 from mixedgrad._rules.node import Dropped, Step
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._sources import Leaf

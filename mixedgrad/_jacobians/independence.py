@@ -7,8 +7,8 @@ wrong guess would cost a wrong Jacobian.
 from collections.abc import Sequence
 from typing import Any
 
-from mixedgrad._core import graph_nodes
-from mixedgrad._core.pruning import body_of, prune, within
+from mixedgrad._record import graph_nodes
+from mixedgrad._record.pruning import body_of, prune, within
 from mixedgrad._rules.example_axis import Place
 from mixedgrad._rules.node import Step
 from mixedgrad._rules.registry import entry_for

@@ -10,13 +10,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._core.recall import all_restored
 from mixedgrad._flags import require_flags
 from mixedgrad._jacobians import cache, modes
-from mixedgrad._jacobians.linear import Linearization
-from mixedgrad._jacobians.rows import DEFAULT_MAX_BYTES, Limits, announce_loop
+from mixedgrad._jacobians.linearization import Linearization
+from mixedgrad._jacobians.sweeps import Limits
+from mixedgrad._memory.checkpoints.recall import all_restored
 from mixedgrad._shapes import as_vector, join, shape_of
 from mixedgrad._sources import Leaf
+from mixedgrad._vectorize.chunks import DEFAULT_MAX_BYTES, announce_loop
 
 
 class TooLargeError(MemoryError, ValueError):

@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from mixedgrad._core import forward
-from mixedgrad._core.pruning import flattened
 from mixedgrad._dtypes import cast, wide_dtype
-from mixedgrad._jacobians import independence
-from mixedgrad._jacobians.linear import Linearization
-from mixedgrad._jacobians.rows import Limits, Sweep
+from mixedgrad._jacobians import forward_mode, independence
+from mixedgrad._jacobians.linearization import Linearization
+from mixedgrad._jacobians.sweeps import Limits, Sweep
+from mixedgrad._record.pruning import flattened
 from mixedgrad._rules.node import Step
 from mixedgrad._rules.walker import NoForwardModeError
 from mixedgrad._shapes import as_vector, shape_of, size_of
@@ -91,7 +90,7 @@ def in_mode(linear: Linearization, mode: str, limits: Limits, *, per_example: bo
     if mode == "forward if valid":
         # If something is amiss beyond forward mode, reverse mode will raise it again.
         with contextlib.suppress(LookupError, NotImplementedError, TypeError, ValueError):
-            if forward.without_rule(linear.steps) is None:
+            if forward_mode.without_rule(linear.steps) is None:
                 return _forward(linear, limits, per_example=per_example)
     elif mode == "forward":
         try:
@@ -119,7 +118,7 @@ def _has_finite_slopes(linear: Linearization, step: Step) -> bool:
         )
     }
     try:
-        return _is_finite(forward.by_rules(linear.walk, [step], seeds, node.output_keys))
+        return _is_finite(forward_mode.by_rules(linear.walk, [step], seeds, node.output_keys))
     except LookupError:
         return False
 
@@ -137,7 +136,7 @@ def forward_is_best(linear: Linearization, *, per_example: bool) -> bool:
         return False
     return all(
         step.node.op is None and tf.executing_eagerly() and _has_finite_slopes(linear, step)
-        for step in filter(forward.is_steep, flattened(linear.steps))
+        for step in filter(forward_mode.is_steep, flattened(linear.steps))
     )
 
 

@@ -1,19 +1,24 @@
-"""The entry of each op, by family. An op that has none runs TensorFlow's rule, in float32."""
+"""The entry of each op, by family. An op that has none runs TensorFlow's rule, in float32.
 
-from mixedgrad._ops import (  # noqa: F401 (importing a family registers it)
+Start at `arithmetic.py`. An entry names the rules that each feature has for the op. Loops,
+branches, calls, decompositions and fused ops have their entries in their own folders.
+"""
+
+# Importing a family registers it.
+from mixedgrad._control_flow import branches, calls, loops
+from mixedgrad._decompositions import spectra
+from mixedgrad._fusion import curves, norms
+from mixedgrad._ops import (
     activations,
     arithmetic,
-    calls,
     colors,
     contractions,
-    control_flow,
     custom,
     cuts,
     filters,
     functions,
-    fused,
     linalg,
-    lists,
+    list_ops,
     losses,
     movement,
     pooling,
@@ -25,5 +30,4 @@ from mixedgrad._ops import (  # noqa: F401 (importing a family registers it)
     segments,
     signal,
     sparse,
-    spectra,
 )

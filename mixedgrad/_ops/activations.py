@@ -13,18 +13,16 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._dtypes import HALF
-from mixedgrad._rules import (
-    batching,
-    carrying,
-    example_axis,
-    expansions,
-    taylor,
-)
-from mixedgrad._rules.elementwise import Point, borrowed, elementwise, unless, where
+from mixedgrad._half_kernels import carrying
+from mixedgrad._ops.elementwise import elementwise
+from mixedgrad._rules import example_axis
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import guarded, guarded_both_ways, is_seen_finite
 from mixedgrad._rules.registry import Rerun, Rule, Saves, register
-from mixedgrad._rules.taylor import expanded, termwise
+from mixedgrad._rules.slopes import Point, borrowed, unless, where
+from mixedgrad._taylor import expansions, series_rules
+from mixedgrad._taylor.series_rules import expanded, termwise
+from mixedgrad._vectorize import batching
 
 
 def sigmoid_slope(x: tf.Tensor) -> tf.Tensor:
@@ -242,7 +240,7 @@ register(
     "Softmax",
     pullback=_softmax_product,
     forward=_softmax_product,
-    taylor=taylor.softmax,
+    taylor=series_rules.softmax,
     saves=Saves.OUTPUTS,
     scaled=carrying.softmax,
     rerun=Rerun.FUSED,
@@ -252,7 +250,7 @@ register(
     "LogSoftmax",
     pullback=_log_softmax_adjoint,
     forward=_log_softmax_tangent,
-    taylor=taylor.log_softmax,
+    taylor=series_rules.log_softmax,
     saves=Saves.OUTPUTS,
     axis=example_axis.along_last_axis,
 )

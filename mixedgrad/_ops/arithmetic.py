@@ -7,23 +7,20 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mixedgrad._rules import (
-    batching,
-    carrying,
-    example_axis,
-    expansions,
-    steepness,
-    taylor,
-)
-from mixedgrad._rules.elementwise import Point, elementwise, unless, where
+from mixedgrad._half_kernels import carrying
+from mixedgrad._ops.elementwise import elementwise
+from mixedgrad._rules import example_axis, steepness
 from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.linear import linear
 from mixedgrad._rules.node import Step
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import BOTH_WAYS, guarded_both_ways
 from mixedgrad._rules.registry import Rerun, Saves, Takes, register, rule
-from mixedgrad._rules.taylor import expanded, termwise
+from mixedgrad._rules.slopes import Point, unless, where
 from mixedgrad._rules.walker import Adjoint
+from mixedgrad._taylor import expansions, series_rules
+from mixedgrad._taylor.series_rules import expanded, termwise
+from mixedgrad._vectorize import batching
 
 # No quotation marks in a remedy: an assertion in a graph would print them with backslashes.
 DIVISION = "Keep the divisor away from 0, or use tf.math.divide_no_nan."
@@ -40,7 +37,7 @@ elementwise(
     lambda p: p.y,
     lambda p: p.x,
     scaled=carrying.times_a_number,
-    taylor=taylor.product,
+    taylor=series_rules.product,
     curve_inputs=2,
 )
 elementwise(
@@ -82,7 +79,7 @@ elementwise(
     _distance(1),
     _distance(-1),
     real_valued=True,
-    taylor=taylor.squared_difference,
+    taylor=series_rules.squared_difference,
 )
 elementwise(
     "DivNoNan",
@@ -100,7 +97,7 @@ elementwise(
     *(_over_divisor, lambda p: -p.x / p.y / p.y),
     scaled=carrying.times_a_number,
     curve_inputs=1,
-    taylor=taylor.quotient,
+    taylor=series_rules.quotient,
     steep=steepness.by_divisor,
     remedy=DIVISION,
 )
@@ -130,7 +127,7 @@ def _by_guard(p: Point) -> Any:
 
 
 # Pullbacks emit this op, so these slopes decide what a zero does at every higher order.
-elementwise("MulNoNan", _by_guarded_factor, _by_guard, taylor=taylor.guarded_product)
+elementwise("MulNoNan", _by_guarded_factor, _by_guard, taylor=series_rules.guarded_product)
 
 
 def _where_defined(p: Point, slope: tf.Tensor) -> tf.Tensor:

@@ -4,13 +4,11 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from mixedgrad._rules import (
-    example_axis,
-)
-from mixedgrad._rules.elementwise import where
+from mixedgrad._rules import example_axis
 from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import Saves, register
+from mixedgrad._rules.slopes import where
 
 
 def _hue(rgb: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:

@@ -10,14 +10,9 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._dtypes import HALF, widen
-from mixedgrad._rules import (
-    batching,
-    example_axis,
-    forms,
-    half_kernels,
-)
-from mixedgrad._rules.batched_convolutions import convolution
-from mixedgrad._rules.kernels import kernels_for
+from mixedgrad._half_kernels import half_products
+from mixedgrad._half_kernels.kernel_choice import kernels_for
+from mixedgrad._rules import example_axis, forms
 from mixedgrad._rules.linear import multilinear
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import Saves, Takes, register, rule
@@ -25,6 +20,8 @@ from mixedgrad._rules.scaled import Scaled
 from mixedgrad._rules.stock import no_rule_error, stock
 from mixedgrad._rules.walker import Adjoint
 from mixedgrad._tf import op_defs
+from mixedgrad._vectorize import batching
+from mixedgrad._vectorize.batched_convolutions import convolution
 
 
 def _in_float32(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
@@ -40,7 +37,7 @@ def _in_half_kernels(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
     reading = forms.read(op) if dtype in HALF and kernels != "float32" else None
     if reading is None or any(op.inputs[i].dtype != dtype for i in reading.inputs.values()):
         return None
-    return half_kernels.pull_back(op, reading, dataclasses.replace(cotangent, kernels=kernels))
+    return half_products.pull_back(op, reading, dataclasses.replace(cotangent, kernels=kernels))
 
 
 def _contraction(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:

@@ -6,13 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._rules import (
-    expansions,
-    steepness,
-)
-from mixedgrad._rules.elementwise import Point, borrowed, elementwise
+from mixedgrad._ops.elementwise import elementwise
+from mixedgrad._rules import steepness
 from mixedgrad._rules.registry import Saves
-from mixedgrad._rules.taylor import expanded
+from mixedgrad._rules.slopes import Point, borrowed
+from mixedgrad._taylor import expansions
+from mixedgrad._taylor.series_rules import expanded
 
 _LOGARITHM = "Keep the argument above 0 with an epsilon, or work with logits (from_logits=True)."
 _GAUSSIAN = 2 / math.sqrt(math.pi)

@@ -8,19 +8,21 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE, cast, wide_dtype
-from mixedgrad._rules import batching, carrying, example_axis
+from mixedgrad._half_kernels import carrying
+from mixedgrad._rules import example_axis
+from mixedgrad._rules.adjoints import dense_or_zeros
 from mixedgrad._rules.broadcasting import unbroadcast
 from mixedgrad._rules.declared import declared
-from mixedgrad._rules.elementwise import CurvePart, where
 from mixedgrad._rules.linear import linear, unchanged
 from mixedgrad._rules.node import Node
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import Rerun, Saves, Takes, register, rule
+from mixedgrad._rules.slopes import CurvePart, where
 from mixedgrad._rules.stock import stock
 from mixedgrad._rules.walker import Adjoint
-from mixedgrad._rules.zeros import dense_or_zeros
 from mixedgrad._shapes import as_vector, join, shape_of
 from mixedgrad._tf import graphs, xla
+from mixedgrad._vectorize import batching
 
 # TensorFlow's rules for these read no more than the shape of a floating input, so they run on a
 # float32 cotangent as they are.

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from mixedgrad._control_flow import lending
 from mixedgrad._dtypes import DIFFERENTIABLE, cast
 from mixedgrad._notices import warn_once
-from mixedgrad._rules import bodies
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import Rerun, Takes, rule
 from mixedgrad._rules.walker import Adjoint, NoForwardModeError, Pullback, Walker
@@ -78,7 +78,7 @@ def _remembering(op: Op) -> _Remembered:
     if isinstance(body, _Remembered):
         return body
     remembered = _Remembered(body, [output.dtype for output in op.outputs], op.walker)
-    undo = bodies.until_the_call_is_built()
+    undo = lending.until_the_call_is_built()
     if undo is None:
         composites.replace_host_body(op.node.op, remembered)
     else:

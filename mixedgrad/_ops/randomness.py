@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
-from mixedgrad._rules import batching
 from mixedgrad._rules.registry import register
+from mixedgrad._vectorize import batching
 
 register(
     "StatelessRandomGetKeyCounter",

@@ -8,19 +8,20 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad._ops.arithmetic import ROOT
-from mixedgrad._rules import batching, example_axis, steepness
-from mixedgrad._rules.elementwise import where
+from mixedgrad._ops.scans import scan
+from mixedgrad._rules import example_axis, steepness
 from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.linear import linear
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import guarded
 from mixedgrad._rules.registry import Rerun, Saves, register, rule
-from mixedgrad._rules.scans import scan
+from mixedgrad._rules.slopes import where
 from mixedgrad._rules.stock import stock
-from mixedgrad._rules.taylor import termwise
 from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, shape_of, size_of
+from mixedgrad._taylor.series_rules import termwise
 from mixedgrad._tf.runtime import static_dims
+from mixedgrad._vectorize import batching
 
 
 def _reduced_axes(op: Op) -> set[int] | None:

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mixedgrad._core import recorder
+from mixedgrad._record import recorder
 from mixedgrad._rules.node import Node
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import Rerun, entry_for

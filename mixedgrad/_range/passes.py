@@ -9,13 +9,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mixedgrad import _tape_options
 from mixedgrad._notices import silenced
 from mixedgrad._range import moves
 from mixedgrad._range.batches import Batch
 from mixedgrad._range.findings import Finding, Judge, hearing
 from mixedgrad._rules.node import Node
-from mixedgrad._tape import GradientTape, record_of
+from mixedgrad._tape import tape_options
+from mixedgrad._tape.gradient_tape import GradientTape, record_of
 from mixedgrad._tf import runtime
 
 # An entry at or below this is taken for a masked one, whose value each dtype chooses for itself.
@@ -89,7 +89,7 @@ class Pass:
         # A penalty's half kernels are kept near the end of the range on purpose.
         options = {"kernels": "float32", "check_numerics": False}
         with (
-            _tape_options.by_default(options),
+            tape_options.by_default(options),
             silenced(),
             batch.stateless(),
             moves.observed_by(self._on_call),

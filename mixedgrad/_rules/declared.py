@@ -17,6 +17,7 @@ import tensorflow as tf
 from mixedgrad._dtypes import DIFFERENTIABLE, cast, widen
 from mixedgrad._rules.node import Node
 from mixedgrad._rules.op import Op
+from mixedgrad._rules.registry import rule
 from mixedgrad._rules.walker import Adjoint, Walker
 from mixedgrad._tf import composites, graphs, runtime, xla
 
@@ -87,7 +88,8 @@ def node_in_graph(node: Node, name: str) -> Node | None:
     )
 
 
-def pull_back(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+@rule("Declared")
+def _pull_back(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return op.node.attrs[0].pull_back(op, cotangent)
 
 

@@ -1,12 +1,12 @@
 """The services of the walk, as rules see them."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
-from mixedgrad._rules.node import Step
+from mixedgrad._rules.node import Node, Step
 
 Adjoint = Any  # A tensor, `IndexedSlices`, `Scaled`, or `None` for zero.
 Pullback = Callable[[Sequence[Adjoint]], list[Adjoint]]
@@ -31,6 +31,14 @@ class Options:
         return self.kernels in ("float32", "emulated")
 
 
+class Visit(NamedTuple):
+    """One step of a walk in a graph, and the position of the first op that its rule made."""
+
+    node: Node
+    cotangents: Sequence[Adjoint]
+    start: int
+
+
 class NoForwardModeError(ValueError):
     """Says why forward mode can't be used on a path."""
 
@@ -40,6 +48,18 @@ class Walker(Protocol):
 
     @property
     def options(self) -> Options: ...
+
+    @property
+    def checker(self) -> Any: ...
+
+    def run(
+        self,
+        steps: list[Step],
+        seeds: Iterable[tuple[Any, Adjoint]],
+        sources: Sequence[Any],
+        declined: set[tuple[int, int]] | None = None,
+        visits: list[Visit] | None = None,
+    ) -> list[Adjoint]: ...
 
     def with_options(self, **changes: Any) -> "Walker": ...
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import keras
 
-from mixedgrad import _tape_options
-from mixedgrad._core import checkpoints
+from mixedgrad._memory.checkpoints import takeover
+from mixedgrad._tape import tape_options
 from mixedgrad._tf import keras_internals, private
 from mixedgrad._tf.patches import Patch
 from mixedgrad._tf.runtime import unconverted
@@ -54,7 +54,7 @@ def attach(model: _Model, **options: Any) -> _Model:
             each tape that a step opens, and replace those of an earlier `attach`.
     """
     private.require_tensorflow_backend()
-    _tape_options.require_valid(options)
+    tape_options.require_valid(options)
     if not isinstance(model, keras.Model):
         raise TypeError(
             f"attach needs a keras.Model. Received: {type(model).__name__}. For a custom loop, "
@@ -103,9 +103,9 @@ def _for_every_model(name: str) -> Callable[[Any], Any]:
     return wrap
 
 
-def _set_options(options: _tape_options.TapeOptions) -> None:
-    if options != _tape_options.installed:
-        _tape_options.installed = dict(options)
+def _set_options(options: tape_options.TapeOptions) -> None:
+    if options != tape_options.installed:
+        tape_options.installed = dict(options)
         _forget_traces()
 
 
@@ -126,14 +126,14 @@ def install(**options: Any) -> contextlib.AbstractContextManager[None]:
             tape. Those given to `attach` come first, and a second `install` adds to the first's.
     """
     private.require_tensorflow_backend()
-    _tape_options.require_valid(options)
-    before = _tape_options.installed
+    tape_options.require_valid(options)
+    before = tape_options.installed
     _set_options(before | options)
     if _installed:
         return _Installation(lambda: _set_options(before if _installed else {}))
     with contextlib.ExitStack() as patches:
         patches.enter_context(rebinding.everywhere())
-        patches.enter_context(checkpoints.everywhere())
+        patches.enter_context(takeover.everywhere())
         for name in model_hooks.HOOKS:
             # Keras compares a model's `compile` with its base's, to see if it was overridden.
             owner = keras_internals.defining_class(keras.Model, name)

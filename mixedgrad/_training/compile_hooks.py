@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mixedgrad import _tape_options
-from mixedgrad._core import checkpoints
+from mixedgrad._memory.checkpoints import takeover
 from mixedgrad._notices import warn_once
+from mixedgrad._tape import tape_options
 from mixedgrad._tf import keras_internals
 from mixedgrad._training import compiled_replicas, step
 from mixedgrad._training.wrapping import bring_optimizer
@@ -37,7 +37,7 @@ def _on_several_workers(model: keras.Model) -> bool:
     return keras_internals.reduces_across_workers(model.distribute_strategy)
 
 
-def set_tape_options(model: keras.Model, options: _tape_options.TapeOptions) -> None:
+def set_tape_options(model: keras.Model, options: tape_options.TapeOptions) -> None:
     keras_internals.set_untracked(model, "_mixedgrad_options", frozenset(options.items()))
 
 
@@ -56,8 +56,8 @@ def _make_function(original: Method, model: keras.Model, step_function: step.Ste
 
     def run(data: Any) -> Any:
         with (
-            _tape_options.by_default(dict(getattr(model, "_mixedgrad_options", ()))),
-            checkpoints.on_this_thread(),
+            tape_options.by_default(dict(getattr(model, "_mixedgrad_options", ()))),
+            takeover.on_this_thread(),
         ):
             return inner(data)
 

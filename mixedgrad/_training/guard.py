@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from mixedgrad import _tape
+from mixedgrad._tape import gradient_tape
 from mixedgrad._tf import graphs, keras_internals, resources
 from mixedgrad._tf.distribution import read, write
 from mixedgrad._tf.patches import Patch
@@ -73,7 +73,7 @@ class Guard:
             write(self._ledger.cause, tf.where(earlier == HEALTHY, code, earlier))
         self._conditional = None
 
-    def hear_of(self, call: _tape.GradientCall) -> None:
+    def hear_of(self, call: gradient_tape.GradientCall) -> None:
         if self.journal.is_on_top():
             self.scale_use.hear_of(call)
         elif any(hasattr(source, "handle") for source, _ in call.pairs):
@@ -274,7 +274,7 @@ _plain_apply = Patch(keras.optimizers.Optimizer, "apply", _wrap_plain_apply)
 def watching(guard: Guard) -> Iterator[None]:
     previous, _thread.guard = _thread.guard, guard
     try:
-        with journal.writing_to(guard.journal), _tape.telling(guard.hear_of), _plain_apply:
+        with journal.writing_to(guard.journal), gradient_tape.telling(guard.hear_of), _plain_apply:
             yield
     finally:
         _thread.guard = previous

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from mixedgrad._core import checkpoints
+from mixedgrad._memory.checkpoints import takeover
 from mixedgrad._tf import distribution
 from mixedgrad._training import averages, logs, step
 from mixedgrad._training.forwarding import WithExtras
@@ -38,7 +38,7 @@ def on_reset_metrics(original: Method, model: keras.Model, /, *args: Any, **kwar
 
 def on_train_on_batch(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
     """Returns what Keras's does. A dictionary still answers for the guard's own logs."""
-    with step.withholding_logs() as withheld, checkpoints.on_this_thread():
+    with step.withholding_logs() as withheld, takeover.on_this_thread():
         result = original(*args, **kwargs)
     if isinstance(result, dict) and withheld:
         return WithExtras(result, {name: float(value) for name, value in withheld.items()})
@@ -46,12 +46,12 @@ def on_train_on_batch(original: Method, model: keras.Model, /, *args: Any, **kwa
 
 
 def with_checkpoints(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-    with checkpoints.on_this_thread():
+    with takeover.on_this_thread():
         return original(*args, **kwargs)
 
 
 def with_callbacks(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-    with averages.swapping_masters(), checkpoints.on_this_thread():
+    with averages.swapping_masters(), takeover.on_this_thread():
         return original(*args, **kwargs)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import keras
 
 from mixedgrad._notices import warn_once
-from mixedgrad._tape import GradientCall, telling
+from mixedgrad._tape.gradient_tape import GradientCall, telling
 
 _MOST_NAMED = 5
 

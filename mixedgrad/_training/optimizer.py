@@ -15,7 +15,7 @@ import tensorflow as tf
 from mixedgrad._dtypes import widen
 from mixedgrad._flags import require_flags
 from mixedgrad._notices import warn_once
-from mixedgrad._tape_options import OPTIMIZERS_NAMES
+from mixedgrad._tape.tape_options import OPTIMIZERS_NAMES
 from mixedgrad._tf import graphs, keras_internals
 from mixedgrad._tf.runtime import converted, key_of, unconverted
 from mixedgrad._training import (

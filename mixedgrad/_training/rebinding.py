@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from mixedgrad._tape import GradientTape
+from mixedgrad._tape.gradient_tape import GradientTape
 from mixedgrad._tf import runtime
 from mixedgrad._tf.patches import Patch
 

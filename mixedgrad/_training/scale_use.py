@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from mixedgrad._core.factors import Factors
 from mixedgrad._rules.registry import entry_for
-from mixedgrad._tape import GradientCall
+from mixedgrad._tape.factors import Factors
+from mixedgrad._tape.gradient_tape import GradientCall
 from mixedgrad._tf import graphs
 from mixedgrad._tf.distribution import read
 from mixedgrad._tf.runtime import key_of

@@ -6,11 +6,12 @@ import pytest
 import tensorflow as tf
 
 import mixedgrad as mg
-from mixedgrad._core import graph_nodes, hooks, snapshot
-from mixedgrad._core.record import Record
-from mixedgrad._core.replay import replay
-from mixedgrad._core.walk import Walk
-from mixedgrad._tape import record_of
+from mixedgrad._record import graph_nodes, snapshot
+from mixedgrad._record.evaluator import replay
+from mixedgrad._record.record import Record
+from mixedgrad._tape import listening
+from mixedgrad._tape.gradient_tape import record_of
+from mixedgrad._tape.walk import Walk
 from tests.support import assert_close, normal
 
 layers = keras.layers
@@ -19,7 +20,7 @@ layers = keras.layers
 def replayed(function, x, new):
     """`function(x)`, and its result when the record is run again on `new`."""
     record = Record(Walk(), replayable=True)
-    with hooks.recording(record):
+    with listening.recording(record):
         record.watch(x)
         y = function(x)
     key = record.snapshot().key

@@ -12,7 +12,8 @@ from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.ops import gradients_util
 
 import mixedgrad as mg
-from mixedgrad._core import recorder, self_check
+from mixedgrad._record import recorder
+from mixedgrad._tape import self_check
 from mixedgrad._tf import private
 from tests.support import STOCK_TAPE, assert_close, gradient, normal
 
@@ -351,7 +352,7 @@ class TestBadInput:
         self_check._check.cache_clear()
         assert_close(gradient(tf.square, tf.constant(3.0)), 6)
         self_check._check.cache_clear()
-        monkeypatch.setattr("mixedgrad._core.recorder.on_announcement", lambda *args: None)
+        monkeypatch.setattr("mixedgrad._record.recorder.on_announcement", lambda *args: None)
         with pytest.raises(RuntimeError, match=r"recording gradients no longer works.*2\.99"):
             mg.GradientTape()
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import tensorflow as tf
 
-from mixedgrad._core import taylor
+from mixedgrad._taylor import propagation
 from tests.support import STOCK_TAPE
 
 
@@ -39,11 +39,11 @@ def scalar(f):
 @contextlib.contextmanager
 def noting_fallbacks():
     """Yields a list, which gets the type of each op that is differentiated in the nested way."""
-    types, original = [], taylor._nested
+    types, original = [], propagation._nested
 
     def noted(walker, basis, step, inputs):
         types.append(step.node.type)
         return original(walker, basis, step, inputs)
 
-    with mock.patch.object(taylor, "_nested", noted):
+    with mock.patch.object(propagation, "_nested", noted):
         yield types

@@ -7,7 +7,8 @@ import pytest
 import tensorflow as tf
 
 import mixedgrad as mg
-from mixedgrad._jacobians import cache, program
+from mixedgrad._jacobians import cache
+from mixedgrad._vectorize import row_program
 from tests.support import STOCK_TAPE, array, assert_close, gradient, mlp, normal
 
 WAYS = {
@@ -255,9 +256,9 @@ def test_a_tiny_row_is_not_lost_beside_a_large_one_at_either_order(run_without_x
 
 def test_auto_picks_the_mode_with_fewer_rows(monkeypatch):
     traced = []
-    trace = program.Program.trace
+    trace = row_program.RowProgram.trace
     monkeypatch.setattr(
-        program.Program,
+        row_program.RowProgram,
         "trace",
         lambda f, specs: traced.append(specs[0].shape[1]) or trace(f, specs),
     )

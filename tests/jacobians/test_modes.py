@@ -6,8 +6,7 @@ import pytest
 import tensorflow as tf
 
 import mixedgrad as mg
-from mixedgrad._core import forward
-from mixedgrad._jacobians import modes
+from mixedgrad._jacobians import forward_mode, modes
 from tests.jacobians.test_jacobians import jacobian, stock
 from tests.support import STOCK_TAPE, array, assert_close, normal
 
@@ -19,7 +18,7 @@ def forward_passes(monkeypatch):
     """Counts the Jacobians that are computed forward, none of which may transpose a pullback."""
     calls, original = [], modes._forward
     monkeypatch.setattr(modes, "_forward", lambda *a, **k: calls.append(1) or original(*a, **k))
-    monkeypatch.setattr(forward, "by_transposing", None)
+    monkeypatch.setattr(forward_mode, "by_transposing", None)
     return calls
 
 
@@ -96,7 +95,7 @@ def test_auto_falls_back_when_forward_mode_fails(run, monkeypatch):
     def fail(*_):
         raise ValueError
 
-    monkeypatch.setattr(forward, "by_rules", fail)
+    monkeypatch.setattr(forward_mode, "by_rules", fail)
     found = run(mg.jacobian(lambda x: tf.stack([x, 7 * x, x * x])), tf.constant(3.0))
     assert_close(found, [1, 7, 6])
 

@@ -13,8 +13,8 @@ import tensorflow as tf
 from keras import layers
 
 import mixedgrad as mg
-from mixedgrad._recompute.plans import plan_of
-from mixedgrad._recompute.search import PriceSearch
+from mixedgrad._memory.recompute.plans import plan_of
+from mixedgrad._memory.recompute.price_search import PriceSearch
 from mixedgrad._tf import rewiring
 from tests.recompute import reading
 from tests.support import STOCK_TAPE, assert_close, gradient, mlp, normal, relative_error, values

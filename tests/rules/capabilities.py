@@ -10,11 +10,12 @@ import tensorflow as tf
 
 import mixedgrad as mg
 from mixedgrad import _notices
-from mixedgrad._core import hooks
-from mixedgrad._core.record import Record
-from mixedgrad._core.replay import replay
-from mixedgrad._core.walk import Walk
-from mixedgrad._rules import curves, registry, stock
+from mixedgrad._fusion import curves
+from mixedgrad._record.evaluator import replay
+from mixedgrad._record.record import Record
+from mixedgrad._rules import registry, stock
+from mixedgrad._tape import listening
+from mixedgrad._tape.walk import Walk
 from tests.support import array, assert_close, relative_error
 
 RULES = ("pullback", "forward", "taylor", "batching", "axis", "scaled", "steep", "body", "replay")
@@ -133,7 +134,7 @@ def check_series(function, inputs):
 def check_replay(function, inputs):
     """Returns the types of the ops that were recorded."""
     record = Record(Walk(), replayable=True)
-    with hooks.recording(record):
+    with listening.recording(record):
         for x in inputs:
             record.watch(x)
         results = tf.nest.flatten(function(*inputs))

@@ -11,7 +11,8 @@ from tensorflow.python.eager import context, execute
 from tensorflow.python.ops import list_ops
 
 import mixedgrad as mg
-from mixedgrad import _notices, _tape
+from mixedgrad import _notices
+from mixedgrad._tape import gradient_tape
 from mixedgrad._tf import xla
 from tests.conftest import Runner
 from tests.core import test_kernels
@@ -233,7 +234,7 @@ def fused_rules():
 def cudnn():
     """Its kernels need a GPU, so this only traces."""
     with (
-        mock.patch.object(_tape, "_has_accelerator", return_value=True),
+        mock.patch.object(gradient_tape, "_has_accelerator", return_value=True),
         pytest.MonkeyPatch.context() as patch,
     ):
         check = test_kernels.TestWhatRuns().test_cudnns_recurrent_layers_trace_as_on_stock

@@ -15,7 +15,7 @@ import tensorflow as tf
 from tensorflow.python.framework import ops
 
 import mixedgrad as mg
-from mixedgrad._rules import fusion
+from mixedgrad._fusion import fusing
 from tests.support import HALF, KERAS, STOCK_TAPE, array, assert_close, gradient, normal
 
 EMULATED = lambda: mg.GradientTape(kernels="emulated")
@@ -26,14 +26,14 @@ compiled = lambda function, jit=True: tf.function(function, jit_compile=jit, aut
 @contextlib.contextmanager
 def noting_fusions():
     """Yields a list, which gets the type of each fused node."""
-    found, original = [], fusion.fused
+    found, original = [], fusing.fused
 
     def fused(*args):
         steps = list(original(*args))
         found.extend(node.type for node, _ in steps if node.type in ("Curve", "Norm"))
         return steps
 
-    with mock.patch.object(fusion, "fused", fused):
+    with mock.patch.object(fusing, "fused", fused):
         yield found
 
 

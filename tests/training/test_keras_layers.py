@@ -7,10 +7,10 @@ import pytest
 import tensorflow as tf
 
 from mixedgrad import GradientTape
-from mixedgrad._core import forward
-from mixedgrad._jacobians.linear import Linearization
+from mixedgrad._jacobians import forward_mode
+from mixedgrad._jacobians.linearization import Linearization
 from mixedgrad._sources import Leaf
-from mixedgrad._tape import record_of
+from mixedgrad._tape.gradient_tape import record_of
 from mixedgrad._tf.runtime import stock_tape_is_recording
 from tests.support import array, normal
 from tests.training.layer_table import FLOAT32_ONLY, USES, WITHOUT_A_GRADIENT, WITHOUT_XLA
@@ -126,7 +126,7 @@ def test_every_layer_has_forward_rules_that_are_its_pullbacks_transpose(use):
         tape.watch(inputs)
         y = layer(inputs) if use.listed else layer(*inputs)
     linear = Linearization.of(record_of(tape), [Leaf.of(y)], list(map(Leaf.of, inputs)))
-    assert forward.without_rule(linear.steps) is None
+    assert forward_mode.without_rule(linear.steps) is None
     u, directions = normal(*y.shape), [normal(*x.shape, seed=1) for x in inputs]
     dot = lambda a, b: 0 if a is None else np.sum(array(a) * array(b))
     expected = sum(map(dot, linear.pull_back(u), directions))

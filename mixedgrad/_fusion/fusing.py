@@ -1,0 +1,43 @@
+"""Giving activations and norms one rule each, on the accelerator's path in a graph."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+
+import tensorflow as tf
+
+from mixedgrad._fusion import curves, norm_finder
+from mixedgrad._half_kernels.kernel_choice import kernels_for
+from mixedgrad._rules.node import Node
+from mixedgrad._rules.walker import Options
+from mixedgrad._tf import xla
+
+_Step = tuple[Node, Sequence[bool]]
+
+
+def fused(
+    steps: Iterable[_Step],
+    sources: Container[int],
+    options: Options,
+    is_watched: Callable[[tf.Tensor], bool],
+) -> Iterator[_Step]:
+    """The steps, with the last op of each activation or norm standing for all of its ops.
+
+    The others stay, for any use of their results elsewhere. With none, they get no cotangent.
+    `is_watched` says whether an outer tape follows a tensor.
+    """
+
+    def number_in(tensor: tf.Tensor) -> float | None:
+        value = tf.get_static_value(tensor) if tensor.shape.rank == 0 else None
+        is_plain = value is not None and math.isfinite(value) and not is_watched(tensor)
+        return float(value) if is_plain else None  # type: ignore[arg-type]
+
+    finders = [curves.Finder(sources, number_in).fused]
+    if xla.is_available():
+        finders.append(norm_finder.Finder(sources, number_in).fused)
+    for step in steps:
+        found = [each for finder in finders if (each := finder(*step))]
+        if found and kernels_for(step[0], options) != "float32":
+            yield dataclasses.replace(found[0][0], checkpoint=step[0].checkpoint), found[0][1]
+        else:
+            yield step

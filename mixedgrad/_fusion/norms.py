@@ -1,0 +1,132 @@
+"""The closed form of a normalization's adjoints, for XLA.
+
+Op by op, the backward pass shares full-size float32 terms between its kernels, and XLA writes those
+to memory. Here each kernel reads only the cotangent and the half input.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mixedgrad._dtypes import widen
+from mixedgrad._half_kernels.kernel_choice import kernels_for
+from mixedgrad._rules.broadcasting import broadcast_axes
+from mixedgrad._rules.declared import stored
+from mixedgrad._rules.op import Op
+from mixedgrad._rules.products import guarded
+from mixedgrad._rules.registry import register
+from mixedgrad._rules.scaled import Bounds, Scaled, times
+from mixedgrad._rules.walker import Adjoint
+from mixedgrad._shapes import as_vector, dims_of, shape_of, size_of
+from mixedgrad._tf.runtime import static_dims
+
+
+@dataclasses.dataclass(frozen=True)
+class _Terms:
+    """What one kernel computes from, all in float32 and ready to broadcast."""
+
+    x: tf.Tensor
+    mean: tf.Tensor
+    inverse: tf.Tensor
+    scale: tf.Tensor
+    shift: tf.Tensor
+    cotangent: tf.Tensor
+
+    def normed(self) -> tf.Tensor:
+        return (self.x - self.mean) * self.inverse
+
+    def given(self, *, rectified: bool) -> tf.Tensor:
+        """The cotangent of the norm's own result."""
+        if not rectified:
+            return self.cotangent
+        return tf.where(self.normed() * self.scale + self.shift > 0, self.cotangent, 0.0)
+
+    def apart(self, op: Op) -> "_Terms":
+        """A copy whose terms XLA can't share with another kernel's, and so won't store."""
+        return dataclasses.replace(self, mean=stored(self.mean, op.walker))
+
+
+def pull_back(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+    return pull_back_scaled(op, Scaled(cotangent, 1.0, kernels_for(op.node, op.walker.options)))
+
+
+def _stretched_axes(parameter: tf.Tensor, x: tf.Tensor) -> list[int]:
+    return broadcast_axes(static_dims(parameter), static_dims(x)) or []
+
+
+def pull_back_scaled(op: Op, cotangent: Scaled) -> list[Adjoint]:
+    (norm,), x = op.node.attrs, op.inputs[0]
+    half, dims = x.op.inputs[0], dims_of(x)
+    kept = as_vector([1 if axis in norm.axes else dim for axis, dim in enumerate(dims)])
+    count = tf.cast(size_of([dims[axis] for axis in norm.axes]), tf.float32)
+    terms = _Terms(
+        x,
+        tf.zeros(kept) if norm.mean is None else tf.reshape(op.inputs[norm.mean], kept),
+        tf.reshape(op.inputs[1], kept),
+        tf.ones([]) if norm.scale is None else op.inputs[norm.scale],
+        tf.zeros([]) if norm.shift is None else op.inputs[norm.shift],
+        widen(cotangent.values),
+    )
+    # As in batch norm, where the parameters' adjoints come from the same sums as the input's.
+    per_channel = set(norm.axes) <= set(_stretched_axes(terms.scale, x))
+    gain, weight = terms.inverse, terms.scale
+    if per_channel:
+        gain, weight = terms.inverse * terms.scale, 1.0
+    first = terms.apart(op) if norm.rectified else terms
+    second = first.apart(op) if norm.rectified else terms
+
+    # A convolution would need a pass of its own to measure what this kernel sees in any case.
+    if per_channel and half.dtype == tf.float16 and op.walker.options.rescale:
+        level, tilt, bounds = _sums_and_bounds(op, terms, gain)
+    else:
+        inner, bounds = times(first.given(rectified=norm.rectified), weight), None
+        level, tilt = (
+            tf.reduce_sum(each, norm.axes, keepdims=True)
+            for each in (inner, guarded(inner, first.normed()))
+        )
+    by_x = times(second.given(rectified=norm.rectified), weight)
+    by_x -= guarded(tilt / count, second.normed())
+    by_x = guarded(by_x if norm.mean is None else by_x - level / count, gain)
+
+    adjoints: list[Adjoint] = [None] * len(op.inputs)
+    adjoints[0] = Scaled(by_x, cotangent.unit, cotangent.kernels, bounds=bounds)
+    for index in (norm.scale, norm.shift):
+        if index is None or not op.needs[index]:
+            continue
+        axes, is_scale = _stretched_axes(op.inputs[index], x), index == norm.scale
+        if per_channel and set(norm.axes) <= set(axes):
+            parts = tilt if is_scale else level
+        else:
+            third = dataclasses.replace(terms, x=widen(stored(half, op.walker)))
+            parts = third.given(rectified=norm.rectified)
+            parts = guarded(parts, third.normed()) if is_scale else parts
+        total = times(tf.reduce_sum(parts, axes), cotangent.unit)
+        adjoints[index] = tf.reshape(total, as_vector(shape_of(op.inputs[index])))
+    return adjoints
+
+
+def _sums_and_bounds(op: Op, terms: _Terms, gain: tf.Tensor) -> tuple[Any, Any, Bounds]:
+    """XLA puts at most two sums over columns in one kernel, so these four go in pairs."""
+    (norm,) = op.node.attrs
+    paired = _Terms(**{name: value[..., None] for name, value in vars(terms).items()})
+    paired = dataclasses.replace(paired, mean=paired.mean + tf.zeros(2)).apart(op)
+    again = paired.apart(op)
+    given, same = (each.given(rectified=norm.rectified) for each in (paired, again))
+
+    def sums(left: tf.Tensor, right: tf.Tensor) -> Sequence[tf.Tensor]:
+        return tf.unstack(
+            tf.reduce_sum(tf.where([True, False], left, right), norm.axes, keepdims=True), 2, -1
+        )
+
+    level, tilt = sums(given, guarded(given, paired.normed()))
+    sizes, squares = sums(tf.abs(same), tf.square(same))
+    # The normed values' mean size is at most 1, and the rule makes no vector longer.
+    total = sizes + tf.abs(level) + tf.abs(tilt)
+    peak = tf.minimum(total, tf.sqrt(squares + 2.0**-100))  # The squares may have underflowed.
+    peak, total = (tf.stop_gradient(tf.reduce_max(guarded(t, tf.abs(gain)))) for t in (peak, total))
+    return level, tilt, Bounds(peak, total, norm.axes)
+
+
+register("Norm", pullback=pull_back, scaled=pull_back_scaled)

@@ -1,0 +1,71 @@
+"""The two linear maps whose matrix is the Jacobian: the pullback, and the pushforward."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mixedgrad._jacobians import forward_mode
+from mixedgrad._memory.checkpoints.recall import all_restored
+from mixedgrad._record.record import Record
+from mixedgrad._rules.node import Step
+from mixedgrad._rules.registry import entry_for
+from mixedgrad._rules.walker import Adjoint, Visit, Walker
+from mixedgrad._sources import Leaf
+
+
+@dataclasses.dataclass(frozen=True)
+class Linearization:
+    """The pruned record of a computation. Its maps take and return wide tensors."""
+
+    walk: Walker
+    steps: list[Step]
+    targets: Sequence[Leaf]
+    sources: Sequence[Leaf]
+
+    @classmethod
+    def of(
+        cls, record: Record, targets: Sequence[Leaf], sources: Sequence[Leaf]
+    ) -> "Linearization":
+        snapshot = record.snapshot()
+
+        def keyed(leaf: Leaf, key: int | None) -> Leaf:
+            return leaf if key == leaf.key else dataclasses.replace(leaf, key=key)
+
+        targets = [keyed(leaf, snapshot.key(leaf.tensor)) for leaf in targets]
+        sources = [
+            keyed(leaf, key if leaf.differentiable and key in snapshot.tracked else None)
+            for leaf in sources
+            for key in [snapshot.key(leaf.tensor)]
+        ]
+        steps = snapshot.steps([leaf.key for leaf in targets], [leaf.key for leaf in sources])
+        if not record.persistent:
+            record.release(snapshot)
+        walk: Any = record.walker
+        return cls(dataclasses.replace(walk, checker=record.checker), steps, targets, sources)
+
+    def is_opaque(self) -> bool:
+        return any(entry_for(node.type).opaque for node, _ in self.steps)
+
+    def pull_back_once(
+        self, cotangents: Sequence[Adjoint], declined: Any = None, visits: list[Visit] | None = None
+    ) -> list[Adjoint]:
+        """Uses up the steps, which frees tensors as it goes. Sparse adjoints stay sparse."""
+        seeds = zip((target.key for target in self.targets), cotangents, strict=True)
+        return self.walk.run(
+            self.steps, seeds, [source.key for source in self.sources], declined, visits
+        )
+
+    def pull_back(self, *cotangents: tf.Tensor) -> list[tf.Tensor | None]:
+        adjoints = dataclasses.replace(self, steps=list(self.steps)).pull_back_once(cotangents)
+        return [None if adjoint is None else tf.convert_to_tensor(adjoint) for adjoint in adjoints]
+
+    def push_forward(self, *tangents: tf.Tensor | None) -> list[tf.Tensor | None]:
+        seeds: dict[int, tf.Tensor] = {}
+        for source, tangent in zip(self.sources, tangents, strict=True):
+            if source.key is not None and tangent is not None:
+                seeds[source.key] = seeds[source.key] + tangent if source.key in seeds else tangent
+        keys = [target.key for target in self.targets]
+        like = [(target.tensor, target.dtype) for target in self.targets]
+        return forward_mode.push(self.walk, all_restored(self.steps, self.walk), seeds, keys, like)

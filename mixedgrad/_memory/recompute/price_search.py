@@ -1,0 +1,83 @@
+"""Finding the cheapest plan that keeps no more than a share of the usual activations."""
+
+import bisect
+import functools
+import math
+
+import numpy as np
+
+from mixedgrad._memory.recompute.cut import Cuts
+from mixedgrad._memory.recompute.plans import RerunPlan, plan_of, within
+from mixedgrad._memory.recompute.problem import Problem
+
+# Bytes of time for a byte of memory. The first buys only what is free, and the last everything.
+_PRICES = (2**-10, *(1.1 * 2 ** (step / 2) for step in range(16)), math.inf)
+_PLACES = 64  # How finely a pass is divided between two prices.
+
+
+class PriceSearch:
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._cuts = problem, Cuts(problem)
+        self._level = functools.cache(self._worth_repeating)
+        self.usual = plan_of(problem, self._level(0))
+
+    def _worth_repeating(self, level: int) -> np.ndarray:
+        if math.isinf(_PRICES[level]):
+            return np.array([cost is not None for cost in self._problem.cost], bool)
+        return self._cuts.at(_PRICES[level])
+
+    def cheapest(self, budget: float) -> RerunPlan:
+        """If no plan fits the budget, the cheapest of those with the lowest peak."""
+        plan = self._at_lowest_price(budget)
+        if plan is None:
+            budget = self._least(budget)
+            plan = self._at_lowest_price(budget)
+        assert plan is not None
+        return plan
+
+    def _at_lowest_price(self, budget: float) -> RerunPlan | None:
+        # A higher price frees more, but it may leave no checkpoint where one is needed.
+        for level in range(len(_PRICES)):
+            plan = within(self._problem, self._level(level), budget)
+            if plan.peak <= budget:
+                return self._eased(level, plan, budget)
+        return None
+
+    def _eased(self, level: int, plan: RerunPlan, budget: float) -> RerunPlan:
+        """Blocks that are alike all change at one price. Only the first ones need to."""
+        allowed = self._level(level)
+        for lower in sorted({level - 1, 0} - {-1, level}, reverse=True):
+            allowed, plan = self._with_cheaper_end(allowed, self._level(lower), plan, budget)
+        return plan
+
+    def _with_cheaper_end(
+        self, allowed: np.ndarray, cheaper: np.ndarray, plan: RerunPlan, budget: float
+    ) -> tuple[np.ndarray, RerunPlan]:
+        differing = np.flatnonzero(allowed & ~cheaper)
+        best = allowed, plan
+
+        def fits(place: int) -> bool:
+            nonlocal best
+            mixed = np.concatenate([allowed[:place], cheaper[place:]])
+            tried = within(self._problem, mixed, budget)
+            if tried.peak <= budget and tried.cost <= best[1].cost:
+                best = mixed, tried
+            return tried.peak <= budget
+
+        # The bisection only steers the tries. `fits` keeps the best of them.
+        bisect.bisect_left(differing[:: len(differing) // _PLACES + 1].tolist(), True, key=fits)
+        return best
+
+    def _least(self, missed: float) -> float:
+        """The smallest budget that is met, to within 1% of the usual peak."""
+        met = self.usual.peak
+        while met - missed > 0.01 * self.usual.peak:
+            budget = (met + missed) / 2
+            plans = (
+                within(self._problem, self._level(i), budget) for i in reversed(range(len(_PRICES)))
+            )
+            if any(plan.peak <= budget for plan in plans):
+                met = budget
+            else:
+                missed = budget
+        return met

@@ -1,0 +1,66 @@
+"""The tape's keyword options, and the defaults that `attach` and `install` give them."""
+
+import contextlib
+import contextvars
+import functools
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ParamSpec
+
+from mixedgrad._flags import require_flags
+from mixedgrad._half_kernels.kernel_choice import KERNELS
+
+TapeOptions = Mapping[str, Any]
+_NAMES = ("activation_memory", "check_numerics", "kernels", "rescale")
+OPTIMIZERS_NAMES = (
+    *("initial_scale", "dynamic_growth_steps", "dynamic", "min_scale", "max_scale", "hysteresis"),
+    *("max_consecutive_skips", "spike_factor", "master_weights"),
+)
+_Arguments = ParamSpec("_Arguments")
+
+# The defaults of every thread, which `install` sets.
+installed: dict[str, Any] = {}
+_of_this_step: contextvars.ContextVar[TapeOptions] = contextvars.ContextVar("tape_options")
+
+
+def require_valid(options: TapeOptions) -> None:
+    unknown = [name for name in options if name not in _NAMES]
+    if misplaced := [name for name in unknown if name in OPTIMIZERS_NAMES]:
+        given = ", ".join(f"{name}={options[name]!r}" for name in misplaced)
+        raise TypeError(
+            f"`{misplaced[0]}` is the optimizer's option, not the tape's. Received: {given}. "
+            f"Compile with mixedgrad.LossScaleOptimizer(optimizer, {given})."
+        )
+    if unknown:
+        raise TypeError(
+            f"Options must be keyword options of GradientTape: {', '.join(_NAMES)}. "
+            f"Received: {', '.join(unknown)}."
+        )
+    require_flags(**{name: options.get(name) for name in ("check_numerics", "rescale")})
+    kernels = options.get("kernels", "auto")
+    if not isinstance(kernels, str) or kernels not in KERNELS:
+        raise ValueError(f"`kernels` must be one of {KERNELS}. Received: kernels={kernels!r}.")
+    share = options.get("activation_memory", 1.0)
+    if isinstance(share, bool) or not isinstance(share, numbers.Real) or not 0 < float(share) <= 1:
+        raise ValueError(
+            "`activation_memory` must be a share above 0 and up to 1, such as 0.25. "
+            f"Received: activation_memory={share!r}."
+        )
+
+
+@contextlib.contextmanager
+def by_default(options: TapeOptions) -> Iterator[None]:
+    """Gives `options` to each tape that this thread opens inside, unless it is given its own."""
+    token = _of_this_step.set({**_of_this_step.get({}), **options})
+    try:
+        yield
+    finally:
+        _of_this_step.reset(token)
+
+
+def with_defaults(constructor: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+    @functools.wraps(constructor)
+    def construct(*args: Any, **kwargs: Any) -> None:
+        constructor(*args, **{**installed, **_of_this_step.get({}), **kwargs})
+
+    return construct

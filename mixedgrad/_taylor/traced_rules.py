@@ -1,0 +1,135 @@
+"""Opening up custom gradients, so that Taylor mode can differentiate each by itself.
+
+A rule is traced, and proved linear in its cotangents. Its transpose is then the op's forward rule,
+and the tensors that it closes over become inputs of its node, so that they get series too.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mixedgrad._dtypes import DIFFERENTIABLE, wide_dtype, widen
+from mixedgrad._jacobians import independence
+from mixedgrad._record import graph_nodes, repeating
+from mixedgrad._record.pruning import prune
+from mixedgrad._record.snapshot import Snapshot
+from mixedgrad._rules.node import Node, Step
+from mixedgrad._rules.op import Op
+from mixedgrad._rules.registry import entry_for
+from mixedgrad._rules.walker import NoForwardModeError, Walker
+from mixedgrad._taylor import linearity
+from mixedgrad._tf import composites, graphs
+from mixedgrad._tf.runtime import key_of
+from mixedgrad._vectorize.row_program import RowProgram
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rule:
+    """Its node's inputs are an argument for each of `adjoints`, and then what it `reads`."""
+
+    program: RowProgram
+    adjoints: Sequence[tf.Tensor]
+    reads: Sequence[tf.Tensor]
+
+    def pull_back(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[tf.Tensor | None]:
+        given = (*cotangents, *inputs[len(self.adjoints) :])
+        values = dict(zip(map(key_of, (*self.program.inputs, *self.reads)), given, strict=True))
+        copy_of = repeating.copied(self.program.ops, values)
+        return [*map(copy_of, self.adjoints), *[None] * len(self.reads)]
+
+    def keeps_examples_apart(self, index: int) -> bool:
+        """Whether one input and the outputs have their examples first, and those don't interact."""
+        if index < len(self.adjoints):
+            ends = [(self.adjoints[index], probe) for probe in self.program.inputs]
+        else:
+            ends = [(each, self.reads[index - len(self.adjoints)]) for each in self.adjoints]
+        nodes = list(map(graph_nodes.node_of, self.program.ops))
+        for target, source in ends:
+            steps = prune(nodes, [key_of(target)], [key_of(source)])
+            is_batch = source.shape.rank and source.shape[:1].is_compatible_with(target.shape[:1])
+            if steps and (
+                not is_batch or independence.interaction(steps, key_of(target), key_of(source))
+            ):
+                return False
+        return True
+
+    def fingerprint(self) -> Hashable:
+        """Equal for rules that do the same, whatever the names of their ops."""
+        made = (y for op in self.program.ops for y in op.outputs)
+        number = {key_of(x): i for i, x in enumerate((*self.program.inputs, *self.reads, *made))}
+        ops = tuple(
+            (op.type, *(number[key_of(x)] for x in op.inputs), _attributes(op))
+            for op in self.program.ops
+        )
+        return ops, tuple(number[key_of(each)] for each in self.adjoints)
+
+
+def _attributes(op: tf.Operation) -> bytes:
+    return tf.compat.v1.NodeDef(attr=op.node_def.attr).SerializeToString(deterministic=True)
+
+
+def _traced(step: Step, walker: Walker) -> RowProgram:
+    """From a cotangent for each float output, to the adjoints that are needed."""
+    node = step.node
+    floats = [index for index, y in enumerate(node.outputs) if y.dtype in DIFFERENTIABLE]
+
+    def pull_back(*probes: tf.Tensor) -> list[Any]:
+        cotangents = map(dict(zip(floats, probes, strict=True)).get, range(len(node.outputs)))
+        adjoints = entry_for(node.type).pullback(Op(node, step.needs, walker), *cotangents)
+        return list(map(widen, itertools.compress(adjoints, step.needs)))
+
+    specs = [
+        tf.TensorSpec(node.outputs[i].shape, wide_dtype(node.outputs[i].dtype)) for i in floats
+    ]
+    try:
+        program = RowProgram.trace(pull_back, specs)
+    except Exception as error:  # A user's rule can fail on a symbolic tensor in any way at all.
+        raise NoForwardModeError(
+            f"a custom gradient can't be traced ({type(error).__name__})"
+        ) from error
+    composites.release_custom_gradients_with(program.graph, program.graph)
+    return program
+
+
+def _opened(step: Step, walker: Walker, snapshot: Snapshot) -> Node:
+    node, program = step.node, _traced(step, walker)
+    pairs = zip(itertools.compress(itertools.count(), step.needs), program.outputs, strict=True)
+    adjoints = {index: adjoint for index, adjoint in pairs if adjoint is not None}
+    if (held := repeating.unrepeatable(program.ops)) is not None:
+        raise NoForwardModeError(f"a custom gradient's rule holds {held}")
+    if op_type := linearity.first_nonlinear(program.ops, program.inputs, adjoints.values()):
+        raise NoForwardModeError(f"a custom gradient's rule may not be linear, at {op_type}")
+    used = {key_of(x) for op in program.ops for x in op.inputs}
+    read = [pair for pair in graphs.captures(program.graph) if key_of(pair[1]) in used]
+    keys = [snapshot.key(outside) for outside, _ in read]
+    later = snapshot.nodes[snapshot.nodes.index(node) :]
+    if not {key for each in later for key in each.output_keys}.isdisjoint(keys):
+        raise NoForwardModeError("a custom gradient's rule reads what was computed from its result")
+    rule = _Rule(program, list(adjoints.values()), [inside for _, inside in read])
+    return dataclasses.replace(
+        node,
+        type="TracedGradient",
+        input_keys=[*(node.input_keys[index] for index in adjoints), *keys],
+        inputs=[*(node.inputs[index] for index in adjoints), *(outside for outside, _ in read)],
+        attrs=(rule.fingerprint(),),
+        op=None,
+        backward=rule,
+    )
+
+
+def with_opened_rules(snapshot: Snapshot, target: Any, source: Any, walker: Walker) -> list[Step]:
+    """The steps from `source` to `target`, with no custom gradient among them.
+
+    Raises:
+        NoForwardModeError: A rule has no transpose that we can vouch for.
+    """
+    steps = snapshot.steps([target], [source])
+    opened: dict[Node, Node] = {}
+    # Last first, since opening one changes which of the ops before it are needed.
+    while custom := [step for step in steps if step.node.type == "CustomGradient"]:
+        opened[custom[-1].node] = _opened(custom[-1], walker, snapshot)
+        steps = prune((opened.get(node, node) for node in snapshot.nodes), [target], [source])
+    return steps

@@ -1,0 +1,106 @@
+"""Running a program on many rows at once, in the current graph.
+
+An op whose entry has no batching rule uses that of `tf.vectorized_map`.
+"""
+
+import functools
+from collections.abc import Container, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mixedgrad._rules.registry import entry_for
+from mixedgrad._shapes import as_vector, dims_of
+from mixedgrad._tf import graphs, rewiring
+from mixedgrad._tf.runtime import key_of
+from mixedgrad._vectorize import batched_lists
+from mixedgrad._vectorize.batching import RowBatch, Rows, Value
+from mixedgrad._vectorize.row_program import NotVectorizableError, RowProgram
+
+
+def _borrowed_rule(op: tf.Operation, values: Sequence[Value], count: Any) -> list[Value]:
+    if any(tensor.dtype == tf.variant for tensor in (*op.inputs, *op.outputs)):
+        raise NotVectorizableError(f"{op.type} carries a loop's or a branch's saved values")
+    if not graphs.has_batching_rule(op.type):
+        raise NotVectorizableError(f"TensorFlow has no batching rule for {op.type}")
+    inputs = [(v.along(0), True) if isinstance(v, Rows) else (v, False) for v in values]
+    try:
+        outputs = graphs.batch_op(op, inputs, count)
+    except (graphs.ConversionNotImplementedError, ValueError, AssertionError, TypeError) as error:
+        raise NotVectorizableError(
+            f"TensorFlow's batching rule for {op.type} fails here"
+        ) from error
+    return [Rows(tensor) if stacked else tensor for tensor, stacked in outputs]
+
+
+def _batched(op: tf.Operation, values: Sequence[Value], count: Any) -> Sequence[Value]:
+    if not any(isinstance(value, Rows) for value in values):
+        return graphs.copy_op(op, values)
+    rule = entry_for(op.type).batching
+    if op.inputs[0].dtype == tf.variant and op.type in batched_lists.WHOLE:
+        rule = batched_lists.as_a_whole
+    own = rule and rule(op, values, RowBatch(count, functools.partial(_through_graph, count)))
+    if own is None:
+        return _borrowed_rule(op, values, count)
+    return [own] if isinstance(own, Rows) else own
+
+
+def _through_graph(count: Any, graph: Any, inputs: Sequence[Value]) -> list[Value]:
+    values = dict(zip(map(key_of, graph.inputs), inputs, strict=True))
+    given = {x.op for x in graph.inputs}
+    _run([op for op in rewiring.operations(graph) if op not in given], values, count)
+    return [values[key_of(output)] for output in graph.outputs]
+
+
+def _run(
+    ops: Sequence[tf.Operation], values: dict[int, Value], count: Any, summed: Container[int] = ()
+) -> None:
+    graphs.note_vectorized(graphs.current_graph())
+    for op in ops:
+        results = _batched(op, [values[key_of(tensor)] for tensor in op.inputs], count)
+        for output, result in zip(op.outputs, results, strict=True):
+            _restore_shape(result, output, count)
+            values[key_of(output)] = _total(result, count) if key_of(output) in summed else result
+
+
+def _total(value: Value, count: Any) -> tf.Tensor:
+    if not isinstance(value, Rows):
+        return value * tf.cast(count, value.dtype)
+    total = tf.reduce_sum(value.tensor, value.axis)
+    if value.examples is None:
+        return total
+    return tf.broadcast_to(total, as_vector([value.examples, *dims_of(total)[1:]]))
+
+
+def _restore_shape(value: Value, original: tf.Tensor, count: Any) -> None:
+    if not isinstance(value, Rows):
+        if tf.is_symbolic_tensor(value):
+            value.set_shape(original.shape)
+    elif original.shape.rank is not None and original.dtype != tf.variant:
+        dims = original.shape.as_list()
+        dims.insert(value.axis, None if tf.is_tensor(count) else count)
+        value.tensor.set_shape(dims if value.examples is None else [1, *dims[1:]])
+
+
+def run_batched(program: RowProgram, inputs: Sequence[Rows], count: Any) -> list[Rows | None]:
+    """The program's outputs for `count` rows of its inputs.
+
+    The ops go straight into the current graph, not into a function, so that an outer tape
+    differentiates them like any others.
+    """
+    program.require_vectorizable()
+    values: dict[int, Value] = {
+        key_of(inside): tf.convert_to_tensor(outside)
+        for outside, inside in graphs.captures(program.graph)
+    }
+    for placeholder, rows in zip(program.inputs, inputs, strict=True):
+        _restore_shape(rows, placeholder, count)
+        values[key_of(placeholder)] = rows
+    _run(program.ops, values, count, program.summed)
+    return [None if y is None else _as_rows(values[key_of(y)], count) for y in program.outputs]
+
+
+def _as_rows(value: Value, count: Any) -> Rows:
+    if isinstance(value, Rows):
+        return value
+    return Rows(tf.broadcast_to(value, tf.concat([[count], tf.shape(value)], 0)))
