@@ -12,7 +12,7 @@ import mixedgrad as mg
 from benchmarks import accelerator, models
 from benchmarks.cost import MODELS
 from benchmarks.timing import print_table, race
-from mixedgrad._training.step import on_our_tape
+from mixedgrad._training.hooks.step import on_our_tape
 
 Step = Callable[[], Any]
 

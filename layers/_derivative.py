@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from mixedgrad import _padding
-from mixedgrad._functional import derivatives, partials
+from mixedgrad._derivative_losses import derivatives, partials
 from mixedgrad._tf import keras_internals
 
 from ._wrapper import Wrapper, require_seed

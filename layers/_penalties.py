@@ -5,9 +5,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mixedgrad import _norms
 from mixedgrad._functional.arguments import require_count
-from mixedgrad._norms import RecordedCall
+from mixedgrad.penalties import _norms
+from mixedgrad.penalties._norms import RecordedCall
 
 from ._penalty import Penalty, require_number
 

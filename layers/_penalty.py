@@ -10,13 +10,13 @@ import tensorflow as tf
 
 from mixedgrad import _padding
 from mixedgrad._functional.arguments import as_python, require_count
-from mixedgrad._norms import RecordedCall
 from mixedgrad._notices import warn_once
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._tape.gradient_tape import record_of
 from mixedgrad._tf import graphs, keras_internals
 from mixedgrad._tf.runtime import unconverted
-from mixedgrad._training import rebinding
+from mixedgrad._training.hooks import rebinding
+from mixedgrad.penalties._norms import RecordedCall
 
 from ._wrapper import Wrapper, require_seed
 

@@ -8,11 +8,11 @@ if not (_here / "layers").is_dir() and (_here.parent / "layers" / "_penalty.py")
     __path__.append(str(_here.parent))
 
 from mixedgrad import layers, penalties  # type: ignore[attr-defined, unused-ignore]
+from mixedgrad._derivative_losses.derivatives import derivatives
+from mixedgrad._derivative_losses.partials import partials
 from mixedgrad._diagnose.diagnose import diagnose
 from mixedgrad._functional.check import check_gradients
-from mixedgrad._functional.derivatives import derivatives
 from mixedgrad._functional.host_call import host_call
-from mixedgrad._functional.partials import partials
 from mixedgrad._functional.transforms import (
     grad,
     hessian,
@@ -24,11 +24,11 @@ from mixedgrad._functional.transforms import (
     value_and_grad,
     vjp,
 )
-from mixedgrad._range.stabilize import stabilize
 from mixedgrad._sources import register_source
+from mixedgrad._stabilize.stabilize import stabilize
 from mixedgrad._tape.gradient_tape import GradientTape
-from mixedgrad._training.attach import attach, install, uninstall
-from mixedgrad._training.optimizer import LossScaleOptimizer
+from mixedgrad._training.hooks.attach import attach, install, uninstall
+from mixedgrad._training.optimizer.loss_scale import LossScaleOptimizer
 from mixedgrad._training.resuming.state import load_state, save_state
 
 __version__ = "0.1.0"

@@ -1,1 +1,4 @@
-"""Whether a model is safe in half precision: the measurements, their report and its plot."""
+"""`diagnose`: whether a model is safe in half precision, with a report and a plot.
+
+Start at `diagnose.py`.
+"""

@@ -13,13 +13,13 @@ from mixedgrad._diagnose.report import LIMITS, Report, Row
 from mixedgrad._dtypes import HALF
 from mixedgrad._jacobians.linearization import Linearization
 from mixedgrad._notices import silenced, warn_once
-from mixedgrad._range import moves
-from mixedgrad._range.batches import Batch, batch_of
-from mixedgrad._range.findings import path_of
-from mixedgrad._range.passes import floats_in
-from mixedgrad._range.search import Search
-from mixedgrad._range.stabilize import NoCureError, Plan, in_both_modes, planned
 from mixedgrad._sources import Structure
+from mixedgrad._stabilize import moves
+from mixedgrad._stabilize.batches import Batch, batch_of
+from mixedgrad._stabilize.findings import path_of
+from mixedgrad._stabilize.search import Search
+from mixedgrad._stabilize.stabilize import NoCureError, Plan, in_both_modes, planned
+from mixedgrad._stabilize.trials import floats_in
 from mixedgrad._tape import tape_options
 from mixedgrad._tape.gradient_tape import GradientTape, record_of, resolved_kernels
 from mixedgrad._tf import keras_internals

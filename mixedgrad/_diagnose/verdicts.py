@@ -2,7 +2,7 @@
 
 import math
 
-from mixedgrad._range.stabilize import Float32FailsError, NoCureError, Plan
+from mixedgrad._stabilize.stabilize import Float32FailsError, NoCureError, Plan
 
 # Rounding gives ordinary models a few percent in bfloat16, mostly from ReLUs that flip.
 _TOO_INEXACT = 0.25

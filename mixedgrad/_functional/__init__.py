@@ -1,1 +1,4 @@
-"""Function in, function out: the JAX-style interface."""
+"""`grad`, `vjp`, `jvp`, `hessian` and the other transforms of a function, as in JAX.
+
+Start at `transforms.py`.
+"""

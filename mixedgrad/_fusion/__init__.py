@@ -1,0 +1,4 @@
+"""Fused rules: one backward rule for all the ops of an activation or a normalization.
+
+Start at `fusing.py`.
+"""

@@ -1,1 +1,4 @@
-"""Jacobians: choosing a mode, vectorizing rows in chunks, and reusing eager traces."""
+"""Jacobians: reverse and forward mode, the choice between them, and reusing eager traces.
+
+Start at `jacobian.py`.
+"""

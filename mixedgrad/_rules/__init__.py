@@ -1,1 +1,4 @@
-"""The registry of ops, and the parts that its entries are made of."""
+"""The registry of ops, and the parts that every feature's rules are made of.
+
+Start at `Entry` in `registry.py`, and then read `op.py`, which is what a rule is given.
+"""

@@ -1,4 +1,7 @@
-"""Every private TensorFlow or Keras name that mixedgrad uses, checked on import."""
+"""Every private TensorFlow or Keras name that mixedgrad uses, checked on import.
+
+Start at `private.py`, and then read `patches.py`.
+"""
 
 from mixedgrad._tf.private import require_tensorflow_backend
 

@@ -17,7 +17,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.ops import nccl_ops
 
 import mixedgrad as mg
-from mixedgrad._training import journal
+from mixedgrad._training.guard import journal
 from tests.support import assert_close, mlp, values
 from tests.training import steps, worker
 from tests.training.models import (

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import optimizers
 
 import mixedgrad as mg
-from mixedgrad._training.rounding import stochastically_rounded
+from mixedgrad._training.optimizer.rounding import stochastically_rounded
 from tests.support import array, assert_close, normal, relative_error, values
 from tests.training import models
 

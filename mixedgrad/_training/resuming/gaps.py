@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad._tf import keras_internals, keras_layers
-from mixedgrad._training import wrapping
-from mixedgrad._training.optimizer import waiting_for_build
+from mixedgrad._training.optimizer import wrapping
+from mixedgrad._training.optimizer.loss_scale import waiting_for_build
 from mixedgrad._training.resuming.inventory import has_lora
 
 REMEDY = "To resume exactly, use mixedgrad.save_state and mixedgrad.load_state."

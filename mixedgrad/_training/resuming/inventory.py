@@ -12,7 +12,7 @@ import tensorflow as tf
 from mixedgrad import _routes
 from mixedgrad._tf import keras_internals, keras_layers, resources
 from mixedgrad._tf.runtime import key_of
-from mixedgrad._training import journal
+from mixedgrad._training.guard import journal
 
 _WRITTEN = "_mixedgrad_written"
 

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from mixedgrad._notices import warn_once
 from mixedgrad._tf import keras_internals
-from mixedgrad._training import saved_state, wrapping
+from mixedgrad._training.optimizer import saved_state, wrapping
 from mixedgrad._training.resuming import archive, gaps, inventory, state
 
 Method = Callable[..., Any]

@@ -13,8 +13,13 @@ import tensorflow as tf
 from keras.optimizers import Optimizer
 
 from mixedgrad._tf import keras_internals, private
-from mixedgrad._training import journal, saved_state
-from mixedgrad._training.optimizer import LossScaleOptimizer, assignments_for, waiting_for_build
+from mixedgrad._training.guard import journal
+from mixedgrad._training.optimizer import saved_state
+from mixedgrad._training.optimizer.loss_scale import (
+    LossScaleOptimizer,
+    assignments_for,
+    waiting_for_build,
+)
 from mixedgrad._training.resuming import archive, gaps, inventory
 from mixedgrad._training.resuming.inventory import Item
 

@@ -1,1 +1,0 @@
-"""Keeping the forward pass in float16's range: finding where it leaves it, and the repair."""

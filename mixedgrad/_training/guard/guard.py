@@ -1,0 +1,281 @@
+"""Deciding whether a training step counts.
+
+Findings come from the tapes' targets, from the variables that the step wrote, and from the
+optimizers. The first one is the cause. Our optimizer doesn't update once there is a cause, so in
+the usual step, where it has the last word, the weights and slots need no copy.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from mixedgrad._tape import gradient_tape
+from mixedgrad._tf import graphs, keras_internals, resources
+from mixedgrad._tf.distribution import read, write
+from mixedgrad._tf.patches import Patch
+from mixedgrad._tf.runtime import unconverted
+from mixedgrad._training import gradients, replicas
+from mixedgrad._training.guard import journal
+from mixedgrad._training.guard.ledger import BAD_LOSS, HEALTHY, Cause, Kind, Ledger, code_if
+from mixedgrad._training.guard.rollback import Aftermath, Updates
+from mixedgrad._training.guard.scale_use import Finding, ScaleUse
+from mixedgrad._training.guard.tallies import AnyTally, Tally
+
+
+class Verdict(NamedTuple):
+    """What one `apply` found, on all replicas together."""
+
+    earlier: tf.Tensor  # The code of a cause that was known before the gradients were measured.
+    unusable: tf.Tensor
+    worst: tf.Tensor  # The position of the variable whose gradient is most at fault.
+    spike: tf.Tensor
+
+
+def _name(variable: Any) -> str:
+    return getattr(variable, "path", None) or variable.name.removesuffix(":0")
+
+
+class Guard:
+    """One step on one replica.
+
+    Args:
+        ledger: The model's.
+        held: Gives the tallies of the optimizers that the model holds.
+        metrics: Gives the metrics' variables, which may be inf or NaN in a good step.
+        standard: Whether the step is Keras's own.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        held: Callable[[], list[AnyTally]],
+        metrics: Callable[[], list[Any]],
+        *,
+        standard: bool,
+    ) -> None:
+        self.journal, self._ledger = journal.Journal(), ledger
+        self._held, self._metrics, self._standard = held, metrics, standard
+        self._taped: dict[int, Any] = {}  # The last gradient that a tape gave for each variable.
+        self._unchecked: dict[int, journal.Entry] = {}
+        # While an `apply` has the last word: what it alone wrote, and so only if all was well.
+        self._conditional: set[int] | None = None
+        self._updates, self._in_update = Updates(set(), []), False
+        self.scale_use = ScaleUse()
+        write(ledger.cause, HEALTHY)
+
+    def _find(self, code: tf.Tensor) -> None:
+        with self.journal.paused():
+            earlier = read(self._ledger.cause)
+            write(self._ledger.cause, tf.where(earlier == HEALTHY, code, earlier))
+        self._conditional = None
+
+    def hear_of(self, call: gradient_tape.GradientCall) -> None:
+        if self.journal.is_on_top():
+            self.scale_use.hear_of(call)
+        elif any(hasattr(source, "handle") for source, _ in call.pairs):
+            self.scale_use.unseen = True
+        if not self.journal.is_within_reach() or graphs.will_be_vectorized():
+            return
+        pairs = [(source, found) for source, found in call.pairs if hasattr(source, "trainable")]
+        self._taped.update({journal.key(v): found for v, found in pairs if hasattr(v, "handle")})
+        for loss in call.targets if pairs and not call.cotangents else ():
+            # A float16 loss may overflow when it is scaled, and still give good gradients.
+            if loss.dtype == tf.float16:
+                self._find(code_if(tf.reduce_any(tf.math.is_nan(loss)), BAD_LOSS))
+            elif loss.dtype.is_floating:
+                self._find(code_if(~tf.reduce_all(tf.math.is_finite(loss)), BAD_LOSS))
+
+    def _tallies(self) -> list[AnyTally]:
+        return list((self._ledger.used | {id(t.optimizer): t for t in self._held()}).values())
+
+    def _check_writes(self) -> None:
+        """Looks at what was written since the last look, by anyone but an `apply` within reach."""
+        written, self._unchecked = self._unchecked | self.journal.take_recent(), {}
+        if self._conditional is not None:
+            self._conditional -= written.keys()
+        exempt, skips = journal.keys(self._metrics()) | self._never_restored(), []
+        for tally in self._tallies():
+            exempt |= journal.keys(tally.variables)
+            if not journal.keys(tally.variables).isdisjoint(written):
+                self._ledger.used[id(tally.optimizer)] = tally
+                skips.append(self._skip_of(tally))
+        state = [
+            entry
+            for key, entry in written.items()
+            if key not in exempt and entry.before.dtype.is_floating
+        ]
+        if state:
+            causes = [Cause(Kind.STATE, resources.variable_name(each.handle)) for each in state]
+            codes = self._ledger.codes([*causes, Cause(Kind.NONE)])
+            self._find(tf.gather(codes, journal.first_spoiled(state)))
+        for code in skips:
+            self._find(code)
+
+    def _skip_of(self, tally: AnyTally) -> tf.Tensor:
+        skipped, spiked = tally.skipped(self.journal.entries)
+        spike, gradient = (
+            self._ledger.code(Cause(kind, "a weight", id(tally.optimizer)))
+            for kind in (Kind.SPIKE, Kind.GRADIENT)
+        )
+        return code_if(spiked, spike, code_if(skipped, gradient))
+
+    def _never_restored(self) -> set[int]:
+        spikes = (each.spikes for each in self._tallies() if isinstance(each, Tally))
+        return journal.keys(each.last_norm for each in spikes if each is not None)
+
+    def cause_so_far(self, loss_is_finite: tf.Tensor) -> tf.Tensor:
+        self._find(code_if(~loss_is_finite, BAD_LOSS))
+        with self.journal.paused():
+            if self.journal.is_on_top():  # A branch may not run, so its look wouldn't count.
+                self._check_writes()
+            return read(self._ledger.cause)
+
+    def note_initial_scale_read(self) -> None:
+        self.scale_use.as_number |= self.journal.is_listening and not self._in_update
+
+    def judge_scaling(
+        self, tally: Tally, given: Sequence[Any], variables: Sequence[Any], *, called: bool
+    ) -> Finding:
+        """Whether these gradients carry the scale. `called`: `scale_loss` has been called."""
+        if self._standard:
+            return Finding(scaled=called)
+        ours = [each.optimizer for each in (tally, *self._tallies()) if isinstance(each, Tally)]
+        scales = journal.keys(each.optimizer.dynamic_scale for each in (tally, *self._tallies()))
+        used = called or self.scale_use.as_number or not self.journal.used.isdisjoint(scales)
+        if not self.journal.is_on_top():  # In a branch or a loop, the trail is out of sight.
+            return Finding(scaled=used, certain=not used)
+        with self.journal.paused():
+            return self.scale_use.judge(given, variables, ours, used=used)
+
+    def adopt(self, tally: Tally) -> None:
+        self._ledger.used[id(tally.optimizer)] = tally
+
+    @contextlib.contextmanager
+    def _updating(self, variables: Sequence[Any]) -> Iterator[None]:
+        """What an optimizer writes from usable gradients needs no check of its own."""
+        self._unchecked |= self.journal.take_recent()
+        self._in_update = True
+        try:
+            yield
+        finally:
+            self._in_update = False
+        self._updates.written.update(self.journal.take_recent())
+        self._updates.weights.extend(variables)
+
+    def _blame(self, optimizer: Any, variables: Sequence[Any], position: tf.Tensor) -> tf.Tensor:
+        causes = [Cause(Kind.GRADIENT, _name(each), id(optimizer)) for each in variables]
+        return tf.gather(self._ledger.codes(causes), position)
+
+    def run_plain_update(
+        self, optimizer: Any, grads: Sequence[Any], variables: Sequence[Any], update: Any
+    ) -> Any:
+        """Runs Keras's own `apply`. To check its gradients is cheaper than to check its slots.
+
+        That is enough only for Keras's formulas in float32, whose results are then finite.
+        """
+        is_trusted = type(optimizer).__module__.startswith("keras.") and all(
+            tf.as_dtype(variable.dtype).size >= 4 for variable in variables
+        )
+        in_order = 0 < len(grads) == len(variables)
+        if self._in_update or not (is_trusted and in_order and self.journal.is_within_reach()):
+            return update()
+        with self.journal.paused():
+            if self.journal.is_on_top():
+                self._check_writes()
+        health = gradients.examine(grads, variables, values_are_clipped=bool(optimizer.clipvalue))
+        self._find(code_if(health.unusable, self._blame(optimizer, variables, health.worst)))
+        with self._updating(variables):
+            return update()
+
+    def run_update(
+        self, tally: Tally, variables: Sequence[Any], update: Callable[[], Verdict]
+    ) -> None:
+        """Runs an `apply` of ours, which must respect `cause_so_far`."""
+        known = set(self.journal.entries)
+        with self._updating(variables):
+            verdict = update()
+        first_written = self.journal.entries.keys() - known
+        spike = self._ledger.code(Cause(Kind.SPIKE, optimizer=id(tally.optimizer)))
+        blamed = self._blame(tally.optimizer, variables, verdict.worst)
+        own = code_if(verdict.unusable, blamed, code_if(verdict.spike, spike))
+        with self.journal.paused():
+            write(self._ledger.cause, code_if(verdict.earlier == HEALTHY, own, verdict.earlier))
+        on_top = self.journal.is_on_top()
+        self._conditional = first_written - journal.keys(tally.variables) if on_top else None
+
+    def look_for_clipping(self, given: Sequence[Any], variables: Sequence[Any], scale: Any) -> None:
+        """Clipping that forgets the scale leaves gradients near 1, where the tape's were large."""
+        pairs = [
+            (taped, gradient)
+            for gradient, variable in zip(given, variables, strict=True)
+            for taped in [self._taped.get(journal.key(variable))]
+            if gradient is not None and taped is not None and taped is not gradient
+            if graphs.is_in_scope(gradients.values_of(taped))
+        ]
+        if pairs:
+            taped, passed = map(gradients.peak, zip(*pairs, strict=True))
+            suspect = (passed > 0) & (passed <= 16) & (taped > 32 * passed) & (scale >= 256)
+            with self.journal.paused():
+                flag = code_if(suspect & (taped < 1e3 * scale), 1, read(self._ledger.clipped))
+                write(self._ledger.clipped, flag)
+
+    def finish(self) -> tf.Tensor:
+        """Returns whether the step is skipped, having taken it back if so."""
+        with self.journal.paused():
+            return self._finish()
+
+    def _finish(self) -> tf.Tensor:
+        ledger = self._ledger
+        self._check_writes()
+        if self._conditional is None:
+            write(ledger.cause, replicas.agreed_cause(read(ledger.cause)))
+        ours = [each for each in self._tallies() if isinstance(each, Tally)]
+        used = [each for each in ours if id(each.optimizer) in ledger.used]
+        ledger.counting = used or ours or [ledger.spare]
+        skipped = read(ledger.cause) != HEALTHY
+        entries, metrics = self.journal.entries, self._metrics()
+        aftermath = Aftermath(ledger, entries, self._updates, metrics, self._standard)
+        aftermath.settle(skipped, self._never_restored() | (self._conditional or set()))
+        return skipped
+
+
+class _Thread(threading.local):
+    guard: Guard | None = None
+
+
+_thread = _Thread()
+
+
+def current() -> Guard | None:
+    return _thread.guard
+
+
+def _wrap_plain_apply(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def apply(optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+        if _thread.guard is None:
+            return original(optimizer, grads, trainable_variables)
+        given = None if trainable_variables is None else list(trainable_variables)
+        variables = keras_internals.built_variables(optimizer) if given is None else given
+        update = functools.partial(original, optimizer, grads, given)
+        return _thread.guard.run_plain_update(optimizer, grads, variables, update)
+
+    return unconverted(apply)
+
+
+_plain_apply = Patch(keras.optimizers.Optimizer, "apply", _wrap_plain_apply)
+
+
+@contextlib.contextmanager
+def watching(guard: Guard) -> Iterator[None]:
+    previous, _thread.guard = _thread.guard, guard
+    try:
+        with journal.writing_to(guard.journal), gradient_tape.telling(guard.hear_of), _plain_apply:
+            yield
+    finally:
+        _thread.guard = previous

@@ -1,0 +1,125 @@
+"""Taking a skipped step back, and counting it once, however many optimizers it applied."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from mixedgrad._tf import distribution, graphs, keras_internals
+from mixedgrad._tf.distribution import read, write
+from mixedgrad._training.guard import journal
+from mixedgrad._training.guard.ledger import HEALTHY, Kind, Ledger, code_if
+from mixedgrad._training.guard.tallies import AnyTally, Entries, KerasTally
+
+# A restored seed repeats its draws. After this many skips in a row, they may be what is at fault.
+_SKIPS_BEFORE_NEW_DRAWS = 20
+
+Conditions = dict[int, tf.Tensor]  # For some entries, by key: when a skip is to restore them.
+
+
+class Updates(NamedTuple):
+    """The keys of what a step's optimizers wrote, and the weights that they were given."""
+
+    written: set[int]
+    weights: list[Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Aftermath:
+    """Of one step on one replica, whose cause is in the ledger. `standard`: it is Keras's own."""
+
+    ledger: Ledger
+    entries: Entries
+    updates: Updates
+    metrics: Sequence[Any]
+    standard: bool
+
+    def settle(self, skipped: tf.Tensor, left_alone: set[int]) -> None:
+        if graphs.under_xla():  # Selects fuse, while a branch would make a GPU wait for the host.
+            self._take_back(skipped, left_alone)
+        else:
+            tf.cond(skipped, lambda: self._take_back(None, left_alone), lambda: None)
+        for flag in (self.ledger.measured, self.ledger.counted):
+            write(flag, code_if(skipped, read(flag), 1))
+        for tally in self.ledger.counting:  # The step may have applied none of them.
+            in_a_row = tally.optimizer.consecutive_skips
+            write(in_a_row, code_if(skipped, read(in_a_row), 0))
+
+    def _caused_by(self, kind: Kind, tally: AnyTally | None = None) -> tf.Tensor:
+        owner = None if tally is None else id(tally.optimizer)
+        return self.ledger.cause_is(lambda cause: (cause.kind, cause.optimizer) == (kind, owner))
+
+    def _take_back(self, when: tf.Tensor | None, left_alone: set[int]) -> None:
+        """`when` is `None` in a branch that only a skipped step takes."""
+        skipped = tf.constant(True) if when is None else when
+        conditions = self._for_sums() | self._for_seeds() | self._for_keras_scales()
+        for key, entry in self.entries.items():
+            if key not in left_alone:
+                entry.restore(skipped & conditions[key] if key in conditions else when)
+        self._note_if_unexplained(skipped)
+        if distribution.is_this_replicas_turn(self.ledger.cause):
+            self._count(skipped)
+
+    def _keras_tallies(self) -> list[KerasTally]:
+        return [tally for tally in self.ledger.used.values() if isinstance(tally, KerasTally)]
+
+    def _for_keras_scales(self) -> Conditions:
+        """Where Keras's wrapper was right to lower its scale, that stands."""
+        return {
+            key: ~(self._caused_by(Kind.GRADIENT, tally) | self.standard)
+            for tally in self._keras_tallies()
+            for key in journal.keys(tally.variables)
+        }
+
+    def _for_seeds(self) -> Conditions:
+        """A generator's state, Keras's or TensorFlow's, is two or three integers."""
+        in_a_row = read(self.ledger.counting[0].optimizer.consecutive_skips)
+        start = self.entries.get(journal.key(self.ledger.counting[0].optimizer.consecutive_skips))
+        earlier = in_a_row if start is None else start.before
+        return {
+            key: earlier < _SKIPS_BEFORE_NEW_DRAWS
+            for key, entry in self.entries.items()
+            if entry.before.dtype.is_integer and entry.before.shape in ([2], [3])
+        }
+
+    def _for_sums(self) -> Conditions:
+        """Sums of gradients that a step keeps by hand, and has just applied and cleared.
+
+        If the optimizer refused them, the fault may lie in an earlier batch's share. Restoring
+        them would then bring the same skip back for ever.
+        """
+        if self.standard:
+            return {}
+        refused = self.ledger.cause_is(lambda cause: cause.optimizer is not None)
+        optimizers = [tally.optimizer for tally in self.ledger.used.values()]
+        weights = [v for each in optimizers for v in keras_internals.built_variables(each)]
+        slots = [v for each in optimizers for v in each.variables]
+        spared = journal.keys([*weights, *slots, *self.metrics]) | self.updates.written
+        shapes = [weight.shape for weight in (*weights, *self.updates.weights)]
+        return {
+            key: ~(refused & tf.reduce_all(entry.now() == 0))
+            for key, entry in self.entries.items()
+            if key not in spared and entry.before.dtype.is_floating and entry.before.shape in shapes
+        }
+
+    def _note_if_unexplained(self, skipped: tf.Tensor) -> None:
+        ledger, first = self.ledger, read(self.ledger.unexplained)
+        explained = [self._caused_by(Kind.GRADIENT, t) & t.can_fall() for t in ledger.used.values()]
+        news = skipped & ~tf.reduce_any([False, *explained]) & (first == HEALTHY)
+        write(ledger.unexplained, code_if(news, read(ledger.cause), first))
+
+    def _count(self, skipped: tf.Tensor) -> None:
+        # A step of the user's own may be holding scaled gradients, which a new scale would distort.
+        # So a bad loss leaves its scale alone. Spoiled state may be those very gradients.
+        spoiled = self._caused_by(Kind.STATE)
+        lowers_all = spoiled | (self._caused_by(Kind.LOSS) & self.standard)
+        for theirs in () if self.standard else self._keras_tallies():
+            theirs.halve(spoiled)
+        for tally in self.ledger.counting:
+            tally.count(
+                applied=tf.constant(False),
+                skipped=skipped,
+                overflowed=self._caused_by(Kind.GRADIENT, tally) | lowers_all,
+                spiked=self._caused_by(Kind.SPIKE, tally),
+            )

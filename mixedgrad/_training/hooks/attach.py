@@ -1,0 +1,151 @@
+"""`attach`, `install` and `uninstall`."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import keras
+
+from mixedgrad._memory.checkpoints import takeover
+from mixedgrad._tape import tape_options
+from mixedgrad._tf import keras_internals, private
+from mixedgrad._tf.patches import Patch
+from mixedgrad._tf.runtime import unconverted
+from mixedgrad._training.hooks import compile_hooks, model_hooks, rebinding
+from mixedgrad._training.optimizer import wrapping
+
+_Model = TypeVar("_Model", bound=keras.Model)
+
+
+class _Hooked:
+    """One model's method, wrapped."""
+
+    def __init__(self, model: keras.Model, name: str) -> None:
+        self._model, self._name = model, name
+        own = vars(model).get(name)  # Someone else may have given this one model a method.
+        self._own: Any = own._own if isinstance(own, _Hooked) else own
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The method as it would be without us. `inspect.signature` looks here too."""
+        cls = type(self._model)
+        return self._own or getattr(cls, self._name).__get__(self._model, cls)
+
+    @unconverted
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return model_hooks.HOOKS[self._name](self.__wrapped__, self._model, *args, **kwargs)
+
+
+def _is_attached(model: keras.Model) -> bool:
+    return isinstance(vars(model).get("compile"), _Hooked)
+
+
+def attach(model: _Model, **options: Any) -> _Model:
+    """Makes `model` train on mixedgrad, and returns it.
+
+    Call it before or after `compile`, and again on a model that was loaded. The model's own
+    `train_step` is kept, and its `tf.GradientTape` means ours while it runs. Under a half policy
+    the optimizer is wrapped in `LossScaleOptimizer`, and a bad step leaves no trace.
+
+    Args:
+        model: Any Keras model.
+        **options: Keyword options of `GradientTape`, such as `kernels`. They are the defaults of
+            each tape that a step opens, and replace those of an earlier `attach`.
+    """
+    private.require_tensorflow_backend()
+    tape_options.require_valid(options)
+    if not isinstance(model, keras.Model):
+        raise TypeError(
+            f"attach needs a keras.Model. Received: {type(model).__name__}. For a custom loop, "
+            "use mixedgrad.GradientTape or mixedgrad.install()."
+        )
+    for name in model_hooks.HOOKS:
+        keras_internals.set_untracked(model, name, _Hooked(model, name))
+    compile_hooks.set_tape_options(model, options)
+    wrapping.bring_optimizer(model)
+    model.train_function = model.test_function = None
+    return model
+
+
+class _Installation:
+    """Lasts until `uninstall`, or until the end of the `with` block that made it."""
+
+    def __init__(self, end: Callable[[], None]) -> None:
+        self._end = end
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self._end()
+
+
+_installed: list[contextlib.ExitStack] = []
+_traced_while_installed: weakref.WeakSet[keras.Model] = weakref.WeakSet()
+
+
+def _for_every_model(name: str) -> Callable[[Any], Any]:
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def method(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+            if _is_attached(model):
+                return original(model, *args, **kwargs)
+            if name == "make_train_function" and model not in _traced_while_installed:
+                _traced_while_installed.add(model)
+                model.train_function = None
+            return model_hooks.HOOKS[name](
+                functools.partial(original, model), model, *args, **kwargs
+            )
+
+        return method
+
+    return wrap
+
+
+def _set_options(options: tape_options.TapeOptions) -> None:
+    if options != tape_options.installed:
+        tape_options.installed = dict(options)
+        _forget_traces()
+
+
+def _forget_traces() -> None:
+    for model in _traced_while_installed:
+        model.train_function = None
+    _traced_while_installed.clear()
+
+
+def install(**options: Any) -> contextlib.AbstractContextManager[None]:
+    """Makes every model, and every use of `tf.GradientTape`, run on mixedgrad.
+
+    It takes effect at once. Used in a `with` statement, it ends with the block. An alias of
+    `tf.GradientTape` that was taken earlier, or a `tf.function` traced earlier, stays stock.
+
+    Args:
+        **options: Keyword options of `GradientTape`, such as `kernels`, as the defaults of every
+            tape. Those given to `attach` come first, and a second `install` adds to the first's.
+    """
+    private.require_tensorflow_backend()
+    tape_options.require_valid(options)
+    before = tape_options.installed
+    _set_options(before | options)
+    if _installed:
+        return _Installation(lambda: _set_options(before if _installed else {}))
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(rebinding.everywhere())
+        patches.enter_context(takeover.everywhere())
+        for name in model_hooks.HOOKS:
+            # Keras compares a model's `compile` with its base's, to see if it was overridden.
+            owner = keras_internals.defining_class(keras.Model, name)
+            patches.enter_context(Patch(owner, name, _for_every_model(name)))
+        _installed.append(patches.pop_all())
+    return _Installation(uninstall)
+
+
+def uninstall() -> None:
+    """Undoes `install`. Attached models stay attached, and optimizers stay as they are."""
+    while _installed:
+        _installed.pop().close()
+    _set_options({})
+    _forget_traces()

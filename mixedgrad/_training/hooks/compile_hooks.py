@@ -1,0 +1,97 @@
+"""Hooks on the methods that compile a model and make its step functions."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mixedgrad._memory.checkpoints import takeover
+from mixedgrad._notices import warn_once
+from mixedgrad._tape import tape_options
+from mixedgrad._tf import keras_internals
+from mixedgrad._training.hooks import compiled_replicas, step
+from mixedgrad._training.optimizer.wrapping import bring_optimizer
+
+Method = Callable[..., Any]
+
+
+def on_compile(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+    by_replica = (
+        kwargs.get("jit_compile") is True
+        and not kwargs.get("run_eagerly")
+        and compiled_replicas.is_possible(model)
+    )
+    result = original(*args, **kwargs | ({"jit_compile": False} if by_replica else {}))
+    keras_internals.set_untracked(model, "_mixedgrad_compiles_replicas", by_replica)
+    if not kwargs.get("auto_scale_loss", True) or hasattr(model, "_mixedgrad_unscaled"):
+        model._mixedgrad_unscaled = not kwargs.get("auto_scale_loss", True)
+    if model.train_function is None:
+        step.drop_ledger(model)
+    bring_optimizer(model)
+    return result
+
+
+def _on_several_workers(model: keras.Model) -> bool:
+    return keras_internals.reduces_across_workers(model.distribute_strategy)
+
+
+def set_tape_options(model: keras.Model, options: tape_options.TapeOptions) -> None:
+    keras_internals.set_untracked(model, "_mixedgrad_options", frozenset(options.items()))
+
+
+def on_make_function(original: Method, model: keras.Model, step_function: step.Step) -> step.Step:
+    make = functools.partial(_make_function, original, model, step_function)
+    if step_function != model.train_step:
+        return make()
+    return step.with_reports(model, step.kept_current(model, make))
+
+
+def _make_function(original: Method, model: keras.Model, step_function: step.Step) -> step.Step:
+    training = step_function == model.train_step
+    if training and getattr(model, "_mixedgrad_compiles_replicas", False) and not model.run_eagerly:
+        step_function = functools.partial(compiled_replicas.train_step, model)
+    inner = step.on_our_tape(model, step_function) if training else step_function
+
+    def run(data: Any) -> Any:
+        with (
+            tape_options.by_default(dict(getattr(model, "_mixedgrad_options", ()))),
+            takeover.on_this_thread(),
+        ):
+            return inner(data)
+
+    if _on_several_workers(model):
+        # Keras averages the workers' logs over an axis 0, which scalars don't have.
+        return original(lambda data: tf.nest.map_structure(_with_leading_axis, run(data)))
+    return original(run)
+
+
+def _with_leading_axis(value: Any) -> tf.Tensor:
+    return tf.expand_dims(value, 0)
+
+
+def on_make_train_function(original: Method, model: keras.Model, force: bool = False) -> Any:
+    before = getattr(model, "optimizer", None)
+    bring_optimizer(model)
+    result = original(force or getattr(model, "optimizer", None) is not before)
+    if step.ledger_of(model) is None:
+        warn_once(
+            f"{type(model).__name__} makes its own train_function, so attach can neither guard its "
+            "step nor give it mixedgrad's tape. Override train_step instead, or call "
+            "super().make_train_function()."
+        )
+    return result
+
+
+def on_maybe_symbolic_build(
+    original: Method, model: keras.Model, iterator: Any = None, data_batch: Any = None
+) -> None:
+    if iterator is None or not _on_several_workers(model):
+        original(iterator=iterator, data_batch=data_batch)
+        return
+    # Keras would average the first batch over the workers, and fail. Any replica's will do.
+    strategy = model.distribute_strategy
+    batch = next(next(iter(iterator))[-1])
+    with strategy.scope():
+        keras_internals.build_from_batch(model, strategy.experimental_local_results(batch)[0])

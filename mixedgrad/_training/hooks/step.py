@@ -1,0 +1,154 @@
+"""A model's own `train_step`, run on our tape and guarded against bad batches."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mixedgrad._tf import graphs, keras_internals
+from mixedgrad._tf.distribution import read
+from mixedgrad._tf.runtime import converted, unconverted
+from mixedgrad._training.guard import guard, logs
+from mixedgrad._training.guard.ledger import Ledger
+from mixedgrad._training.guard.tallies import AnyTally, KerasTally
+from mixedgrad._training.hooks import missing_gradients, rebinding
+from mixedgrad._training.optimizer import wrapping
+from mixedgrad._training.optimizer.loss_scale import LossScaleOptimizer, revision_of, tally_of
+from mixedgrad._training.resuming import gaps, inventory
+
+Step = Callable[[Any], Any]
+_MOST_STEPS_UNSEEN = 100
+
+
+def ledger_of(model: keras.Model) -> Ledger | None:
+    return getattr(model, "_mixedgrad_ledger", None)
+
+
+def drop_ledger(model: keras.Model) -> None:
+    keras_internals.set_untracked(model, "_mixedgrad_ledger", None)
+
+
+def _lasting_ledger(model: keras.Model) -> Ledger:
+    ledger = ledger_of(model)
+    if ledger is None:
+        with tf.init_scope(), model.distribute_strategy.scope():
+            idle = keras.optimizers.SGD(name="idle")
+            ledger = Ledger(tally_of(LossScaleOptimizer(idle, 1, dynamic=False, name="spare")))
+        keras_internals.set_untracked(model, "_mixedgrad_ledger", ledger)
+    return ledger
+
+
+def _metrics(model: keras.Model) -> list[keras.Metric]:
+    """With those of the models inside it, which `model.metrics` leaves out."""
+    found = (metric for each in wrapping.models_within(model) for metric in each.metrics)
+    return list({id(metric): metric for metric in found}.values())
+
+
+def _tallies(model: keras.Model) -> list[AnyTally]:
+    return [
+        tally_of(each) if isinstance(each, LossScaleOptimizer) else KerasTally(each)
+        for each in wrapping.optimizers_within(model)
+        if isinstance(each, keras.optimizers.LossScaleOptimizer) and hasattr(each, "dynamic_scale")
+    ]
+
+
+def _guarded(model: keras.Model, ledger: Ledger, step: Callable[[], Any]) -> Any:
+    watch = guard.Guard(
+        ledger,
+        held=lambda: _tallies(model),
+        metrics=lambda: [variable for each in _metrics(model) for variable in each.variables],
+        standard=wrapping.has_standard_step(model),
+    )
+    with guard.watching(watch), logs.tracing_results(_metrics(model)) as origins:
+        reported = step()
+        skipped = watch.finish()
+    ledger.has_float16 = "float16" in wrapping.half_dtypes(model)
+    for effect in sorted(watch.journal.effects):
+        ledger.warn_once(
+            f"A skipped step restores every variable, but not {effect}. skipped_steps makes no "
+            "claim about that: keep such state in a variable, or check it yourself."
+        )
+    if not isinstance(reported, dict):
+        return reported
+    # Until a step counts, the metrics are empty. Then the batch's own values stand, as on stock.
+    restored = skipped & (read(ledger.measured) > 0)
+    reported = logs.without_the_step(reported, restored, _metrics(model), origins, watch.journal)
+    ours = {name: each for name, each in logs.of_the_guard(ledger).items() if name not in reported}
+    ledger.logged = tuple(ours)
+    return reported | ours
+
+
+def on_our_tape(model: keras.Model, step: Step) -> Step:
+    """A decorated step is traced anew, and guarded from inside: its old traces are not ours."""
+    ledger = _lasting_ledger(model)
+    ledger.used, ledger.counting, ledger.logged = {}, [], ()
+    body = graphs.undecorated(model, "train_step")
+
+    @unconverted
+    def train_step(data: Any) -> Any:
+        run = step if body is None else converted(body)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(rebinding.on_this_thread())
+            stack.enter_context(missing_gradients.explained(model))
+            stack.enter_context(inventory.noting_writes(model))
+            if wrapping.is_guarded(model):
+                return _guarded(model, ledger, lambda: run(data))
+            return run(data)
+
+    return train_step if body is None else graphs.decorated_like(step, train_step)
+
+
+_withheld = contextvars.ContextVar[dict[str, Any] | None]("withheld", default=None)
+
+
+@contextlib.contextmanager
+def withholding_logs() -> Iterator[dict[str, Any]]:
+    """Moves the guard's own logs from what the next step returns to this dictionary."""
+    withheld: dict[str, Any] = {}
+    token = _withheld.set(withheld)
+    try:
+        yield withheld
+    finally:
+        _withheld.reset(token)
+
+
+def kept_current(model: keras.Model, make_function: Callable[[], Step]) -> Step:
+    """The train function, made again whenever an option of an optimizer has changed."""
+    ledger, function = _lasting_ledger(model), make_function()
+    traced: list[tuple[Any, int]] = []
+
+    def current(iterator: Any) -> Any:
+        nonlocal function
+        if any(revision_of(optimizer) != revision for optimizer, revision in traced):
+            function = make_function()
+        try:
+            return function(iterator)
+        finally:
+            traced[:] = [
+                (each.optimizer, revision_of(each.optimizer)) for each in ledger.used.values()
+            ]
+
+    return current
+
+
+def with_reports(model: keras.Model, train_function: Step) -> Step:
+    """Warns and raises about skips. In `fit` it waits for the device only now and then."""
+    ledger, safe_steps = _lasting_ledger(model), 0
+
+    def checked(iterator: Any) -> Any:
+        nonlocal safe_steps
+        gaps.look_before_a_step(model)
+        reported, withheld = train_function(iterator), _withheld.get()
+        if not ledger.counting:
+            return reported
+        safe_steps -= model.steps_per_execution
+        if safe_steps <= 0 or withheld is not None:
+            safe_steps = min(ledger.report(), _MOST_STEPS_UNSEEN)
+        if withheld is not None:
+            withheld |= {name: reported.pop(name) for name in ledger.logged}
+        return reported
+
+    return checked
