@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Only derivatives and Jacobians are compared with JAX and PyTorch, which are large.
 BENCH_EXTRA ?= $(if $(filter derivatives jacobians,$(or $(ARGS),jacobians)),bench,plot)
+SHORTCUTS := tests/fusion tests/jacobians/test_independence.py tests/training/guard/test_scale_use.py
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 # Without cached bytecode, each process that a test starts takes three times as long to import.
@@ -51,7 +52,7 @@ test-finetune: ## Run keras-hub backbones and the fine-tuning examples (download
 	$(MAKE) test VENV=.venv-finetune ARGS="-m finetune"
 
 test-wide: ## Compare each shortcut with the general path on many more near misses than CI does
-	$(MAKE) test ARGS="tests/shortcuts --seeds $(or $(SEEDS),40) -k 'near_misses or random'"
+	$(MAKE) test ARGS="$(SHORTCUTS) --seeds $(or $(SEEDS),40) -k 'near_misses or random'"
 
 test-packages: $(VENV)/has-test ## Install a wheel, an sdist and the git URL, and run the README
 	$(BIN)/python -m pytest -n 2 -m packaging

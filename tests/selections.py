@@ -2,8 +2,9 @@
 
 # `make test`: the core, the rules, the API, and one test of each feature.
 QUICK = (
-    *("tests/core/", "rules/test_op_table.py", "rules/test_composites.py", "rules/test_state.py"),
-    *("rules/test_zeros.py", "rules/test_tails.py", "rules/test_called_functions.py"),
+    *("tests/tape/", "tests/record/", "tests/half_kernels/", "test_op_table.py"),
+    *("test_composites.py", "test_state.py"),
+    *("test_zeros.py", "test_tails.py", "test_called_functions.py"),
     *("test_public_api.py", "test_docs.py", "test_transforms.py", "test_aliases.py"),
     "test_host_call.py",
     "test_the_polar_factor_of_the_identity",
@@ -31,7 +32,7 @@ QUICK = (
 
 # `make test-oldest`: what depends most on TensorFlow's and Keras's private names.
 CORE = (
-    *("core/test_tape.py", "core/test_sources.py", "core/test_diagnostics.py"),
+    *("test_tape.py", "test_sources.py", "test_diagnostics.py"),
     *("test_half_precision.py::test_long_sums", "test_composites.py", "test_host_call.py"),
     *("test_jacobians.py::test_every_way", "test_jacobians.py::TestEagerCache"),
     *("test_attach.py::test_float32_fit", "test_attach.py::test_install", "test_two_optimizers"),
@@ -45,7 +46,7 @@ CORE = (
     ),
     *("test_aliases.py::test_install", "a_step_writes[Twice", "test_swapping_in_the_averages"),
     *("test_slow_averages_decay", "test_a_skip_leaves_no_trace_and_a_resumed"),
-    *("range/test_stabilize.py", "range/test_lasting.py::test_through", "test_diagnose.py::TestV"),
+    *("test_stabilize.py", "test_lasting.py::test_through", "test_diagnose.py::TestV"),
     *(
         "test_by_result.py::test_a_",
         "test_a_new_policy",

@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from mixedgrad._rules import registry, stock
 from mixedgrad._tf import op_defs
-from tests.rules import capabilities, keras_ops_table, sweep_table, test_state
-from tests.rules.differences import misses
-from tests.rules.op_table import ROWS
-from tests.rules.program_table import PROGRAMS
+from tests.ops import capabilities, keras_ops_table, sweep_table, test_state
+from tests.ops.differences import misses
+from tests.ops.op_table import ROWS
+from tests.ops.program_table import PROGRAMS
 from tests.support import STOCK_TAPE
 
 pytestmark = pytest.mark.cells

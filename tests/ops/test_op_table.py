@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import mixedgrad as mg
-from tests.rules.op_table import LONG, ROWS
+from tests.ops.op_table import LONG, ROWS
 from tests.support import HALF, STOCK_TAPE, array, assert_close, gradient, normal, relative_error
 
 every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import mixedgrad as mg
 from tests.support import values
-from tests.training import resuming, steps
+from tests.training import steps
 from tests.training.models import (
     assert_same,
     attached,
@@ -21,35 +21,36 @@ from tests.training.models import (
     skipping,
     state,
 )
+from tests.training.resuming import halves
 
-FIXTURES = pathlib.Path(__file__).parent / "saved"
+FIXTURES = pathlib.Path(__file__).parents[1] / "saved"
 
 
 def in_new_process(*arguments):
     command = [sys.executable, "-m", *map(str, arguments)]
-    subprocess.run(command, check=True, timeout=400, cwd=pathlib.Path(__file__).parents[2])
+    subprocess.run(command, check=True, timeout=400, cwd=pathlib.Path(__file__).parents[3])
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Skipping variable loading", "ignore:A training step was skip")
 def test_resuming_in_a_new_process_gives_the_weights_of_an_unbroken_run(tmp_path):
-    for kind in resuming.KINDS:
-        resuming.first_half(kind, tmp_path / kind)
-    in_new_process(resuming.__name__, tmp_path)
-    for kind in resuming.KINDS:
-        unbroken = resuming.new_model(kind)
-        fit(unbroken, resuming.DATA, epochs=4)
-        for way in resuming.WAYS:
+    for kind in halves.KINDS:
+        halves.first_half(kind, tmp_path / kind)
+    in_new_process(halves.__name__, tmp_path)
+    for kind in halves.KINDS:
+        unbroken = halves.new_model(kind)
+        fit(unbroken, halves.DATA, epochs=4)
+        for way in halves.WAYS:
             resumed = np.load(tmp_path / kind / f"{way}.npz")
-            assert_same(resumed.values(), resuming.outcome(unbroken))
+            assert_same(resumed.values(), halves.outcome(unbroken))
 
 
 @pytest.mark.slow
 def test_a_soak_with_poisoned_batches_and_two_restarts_ends_as_a_clean_run(tmp_path):
-    clean, dirty = resuming.soak_data(resuming.with_outlying_label)
+    clean, dirty = halves.soak_data(halves.with_outlying_label)
     for part in range(3):
-        in_new_process(resuming.__name__, tmp_path, part)
-    survivor, reference = keras.saving.load_model(tmp_path / "soak.keras"), resuming.soak_model()
+        in_new_process(halves.__name__, tmp_path, part)
+    survivor, reference = keras.saving.load_model(tmp_path / "soak.keras"), halves.soak_model()
     fit(reference, clean)
     assert (len(dirty), survivor.optimizer.skipped_steps.numpy()) == (2000, 100)
     assert_same(survivor.get_weights(), reference.get_weights())
@@ -68,7 +69,7 @@ def test_a_gans_soak_ends_as_a_clean_run(wrapped):
         return fit(model, pairs)["skipped_steps"], steps.everything(model)
 
     # Plain optimizers know nothing of spikes.
-    clean, dirty = resuming.soak_data(lambda batch: poisoned(batch, 6e4 if wrapped else -np.inf))
+    clean, dirty = halves.soak_data(lambda batch: poisoned(batch, 6e4 if wrapped else -np.inf))
     with skipping("(the loss|spike)"):
         skipped, survivor = train(dirty)
     none, reference = train(clean)
@@ -163,7 +164,7 @@ def test_a_newer_format_is_refused():
 def opened(file, **options):
     if file.endswith(".keras"):
         return mg.attach(keras.saving.load_model(FIXTURES / file))
-    model = resuming.fixture_model(**options)
+    model = halves.fixture_model(**options)
     model.optimizer.build(model.trainable_weights)
     if file.endswith(".h5"):
         model.load_weights(FIXTURES / file)
@@ -182,14 +183,14 @@ def test_files_from_the_first_release_open_whole(file):
         keras.config.set_dtype_policy("mixed_float16")  # Or Keras itself would drop the state.
     model = opened(file)
     expected = np.load(FIXTURES / ("keras_wrapper.npz" if "wrapper" in file else "format1.npz"))
-    assert_same(resuming.outcome(model), expected.values())
+    assert_same(halves.outcome(model), expected.values())
 
 
 @pytest.mark.parametrize("file", ["format2.keras", "format2.weights.h5", "format2-1"])
 def test_files_with_spike_state_open_whole(file):
     """Written with Keras 3.10, after 12 good steps and a spike. Never regenerate these either."""
     model = opened(file, spike_factor=10)
-    assert_same(resuming.outcome(model), np.load(FIXTURES / "format2.npz").values())
+    assert_same(halves.outcome(model), np.load(FIXTURES / "format2.npz").values())
     assert (model.optimizer.spike_factor, model.optimizer.spike_pressure.numpy()) == (10, 1)
 
 
@@ -213,4 +214,4 @@ def test_the_oldest_format_that_can_hold_the_state_is_written():
 def test_install_recovers_the_state_that_keras_drops_from_its_own_wrappers_file():
     with mg.install():
         model = keras.saving.load_model(FIXTURES / "keras_wrapper.keras")
-    assert_same(resuming.outcome(model), np.load(FIXTURES / "keras_wrapper.npz").values())
+    assert_same(halves.outcome(model), np.load(FIXTURES / "keras_wrapper.npz").values())

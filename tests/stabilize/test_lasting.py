@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import mixedgrad as mg
-from tests.range import models
+from tests.stabilize import cases
 from tests.support import KERAS, array, digits, relative_error, values, with_int4
 from tests.training.models import assert_same, compiled, skipping, state
 
@@ -20,7 +20,7 @@ X, Y = digits(64)
 
 
 def repaired(kind="Sequential"):
-    model, exact = models.pair(kind)
+    model, exact = cases.pair(kind)
     mg.stabilize(model, X[:16])
     return model, exact
 
@@ -32,7 +32,7 @@ def steps(model):
 @pytest.mark.slow
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_in_steps_that_were_traced_before_it(jit_compile):
-    model, exact = models.pair()
+    model, exact = cases.pair()
     for each in (model, exact):
         inner = keras.optimizers.SGD(1e-3, momentum=0.5)
         mg.attach(each, kernels="emulated")
@@ -60,7 +60,7 @@ def test_in_stock_fit_and_under_autograph():
 
 def test_under_a_strategy(strategy):
     with strategy.scope():
-        model = mg.attach(compiled(models.pair()[0]))
+        model = mg.attach(compiled(cases.pair()[0]))
     mg.stabilize(model, X, Y)
     history = model.fit(X, Y, epochs=3, verbose=0).history
     assert history["loss"][-1] < history["loss"][0]
@@ -68,12 +68,12 @@ def test_under_a_strategy(strategy):
 
 
 def test_in_methods_that_are_tf_functions():
-    class Decorated(models.Subclassed):
+    class Decorated(cases.Subclassed):
         @tf.function
         def call(self, x):
             return super().call(x)
 
-    model, exact = models.in_policy("mixed_float16", Decorated), models.pair()[1]
+    model, exact = cases.in_policy("mixed_float16", Decorated), cases.pair()[1]
     model.own = tf.function(lambda x: model(x))
     assert np.isnan([model(X), model.own(X)]).any((1, 2)).all()
     mg.stabilize(model, X)
@@ -99,7 +99,7 @@ def test_through_a_keras_file_uncompiled(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(KERAS < (3, 11), reason="Keras saves no layer that is in a dictionary's list.")
-@pytest.mark.parametrize("kind", models.KINDS)
+@pytest.mark.parametrize("kind", cases.KINDS)
 def test_through_a_keras_file_with_the_optimizer(tmp_path, kind):
     model = mg.attach(compiled(repaired(kind)[0], mg.LossScaleOptimizer(keras.optimizers.Adam())))
     model.train_on_batch(X, Y)
@@ -117,7 +117,7 @@ def test_through_a_keras_file_with_the_optimizer(tmp_path, kind):
 
 @with_int4
 def test_inside_a_larger_model_and_with_quantized_weights(tmp_path):
-    inner = models.pair("Functional")[0]
+    inner = cases.pair("Functional")[0]
     inner.get_layer("logits").quantize("int4")
     mg.stabilize(inner, X[:16])
     outer = keras.Sequential([keras.Input((64,)), inner, keras.layers.Dense(2)])
@@ -127,7 +127,7 @@ def test_inside_a_larger_model_and_with_quantized_weights(tmp_path):
 
 def test_a_model_with_no_repair_is_saved_as_ever(tmp_path):
     repaired()
-    models.pair()[0].save(tmp_path / "plain.keras")
+    cases.pair()[0].save(tmp_path / "plain.keras")
     assert b"mixedgrad" not in zipfile.ZipFile(tmp_path / "plain.keras").read("config.json")
 
 
@@ -137,7 +137,7 @@ opens_it = pytest.mark.skipif(KERAS < (3, 15), reason="Keras can't read a newer 
 
 @opens_it
 def test_a_file_of_the_first_format():
-    exact, model = models.pair()[1], keras.saving.load_model(SAVED)
+    exact, model = cases.pair()[1], keras.saving.load_model(SAVED)
     exact.set_weights(model.get_weights())
     assert relative_error(model(X), exact(X)) < 0.01
 
@@ -190,7 +190,7 @@ def test_a_damaged_envelope_is_named(tmp_path, damage):
 def test_an_h5_file_says_that_it_drops_the_repair(tmp_path, save):
     with pytest.warns(UserWarning, match="doesn't hold the repair.*Save it as a .keras file"):
         save(repaired()[0], tmp_path / "repaired.h5")
-    save(models.pair()[0], tmp_path / "plain.h5")
+    save(cases.pair()[0], tmp_path / "plain.h5")
 
 
 @pytest.mark.finetune
@@ -207,7 +207,7 @@ def test_a_preset_says_that_it_drops_the_repair(tmp_path):
 
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "float32"])
 def test_a_new_policy_ends_the_repair(tmp_path, policy):
-    (model, exact), other = repaired(), models.pair(policy=policy)[0]
+    (model, exact), other = repaired(), cases.pair(policy=policy)[0]
     for layer in model._flatten_layers():
         layer.dtype_policy = policy
     other.set_weights(exact.get_weights())

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-READER = runpy.run_path(str(pathlib.Path(__file__).parents[1] / "examples/image_folders.py"))
+READER = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "examples/image_folders.py"))
 RAMP = np.linspace(0, 1, 16).reshape(4, 4)
 
 

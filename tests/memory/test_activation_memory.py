@@ -16,7 +16,7 @@ import mixedgrad as mg
 from mixedgrad._memory.recompute.plans import plan_of
 from mixedgrad._memory.recompute.price_search import PriceSearch
 from mixedgrad._tf import rewiring
-from tests.recompute import reading
+from tests.memory import reading
 from tests.support import STOCK_TAPE, assert_close, gradient, mlp, normal, relative_error, values
 from tests.training import models
 

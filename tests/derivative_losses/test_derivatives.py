@@ -9,8 +9,8 @@ import pytest
 import tensorflow as tf
 
 import mixedgrad as mg
-from tests.functional.references import nested, nested_laplacian
 from tests.support import STOCK_TAPE, array, assert_close, mlp, normal, relative_error, values
+from tests.taylor.references import nested, nested_laplacian
 
 X = normal(4, 5)
 

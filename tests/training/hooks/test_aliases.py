@@ -90,5 +90,5 @@ assert tapes == [mg.GradientTape] * 3 and type(alias.GradientTape()) is not mg.G
 @pytest.mark.cells
 def test_tf_keras_and_tensorflow_probability_run_on_our_tape():
     # In a process of its own, because importing tf_keras changes TensorFlow.
-    command = [sys.executable, "-m", "tests.training.other_libraries"]
-    subprocess.run(command, check=True, timeout=400, cwd=pathlib.Path(__file__).parents[2])
+    command = [sys.executable, "-m", "tests.training.hooks.other_libraries"]
+    subprocess.run(command, check=True, timeout=400, cwd=pathlib.Path(__file__).parents[3])

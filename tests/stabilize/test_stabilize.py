@@ -7,8 +7,8 @@ import tensorflow as tf
 from keras import layers, ops
 
 import mixedgrad as mg
-from tests.range import models
-from tests.range.models import around, in_policy, names
+from tests.stabilize import cases
+from tests.stabilize.cases import around, in_policy, names
 from tests.support import (
     array,
     assert_close,
@@ -52,14 +52,14 @@ def test_a_norm_whose_squares_leave_the_range(run, kernels, x, problem):
     assert_close(run(lambda x: gradient(model, x), x), [[0.6, 0.8]], 1e-3)
 
 
-@pytest.mark.parametrize("kind", models.KINDS)
+@pytest.mark.parametrize("kind", cases.KINDS)
 @pytest.mark.parametrize("policy", ["mixed_float16", "float16"])
 def test_only_the_large_branch_and_its_stream_are_moved(kind, policy):
-    model, exact = models.pair(kind, policy)
+    model, exact = cases.pair(kind, policy)
     weights, config = values(model.variables), model.get_config()
     assert not np.isfinite(array(model(SEEN))).all()
     plan = mg.stabilize(model, SEEN)
-    assert names(plan) == models.MOVED
+    assert names(plan) == cases.MOVED
     assert plan.half_share == pytest.approx(1 - 512 / (64 * 16 + 4 * 512 + 16 * 10))
     assert plan.error < 0.01 < plan.error_before
     assert relative_error(model(UNSEEN), exact(UNSEEN)) < 0.01
@@ -146,7 +146,7 @@ def test_the_loss_is_checked_with_its_weights():
 
 def test_inference_is_checked_too():
     norm = layers.BatchNormalization(dtype="mixed_float16")
-    model = in_policy("mixed_float16", lambda: keras.Sequential([norm, models.RootMeanSquare()]))
+    model = in_policy("mixed_float16", lambda: keras.Sequential([norm, cases.RootMeanSquare()]))
     x = normal(8, 4) * 300
     assert relative_error(model(x, training=False), x / tf.norm(x, axis=1, keepdims=True) * 2) > 0.5
     mg.stabilize(model, x)
@@ -166,7 +166,7 @@ def test_a_safe_model_keeps_its_state_and_its_traces(policy):
 
 
 def test_a_second_call_adds_only_what_is_new():
-    model, exact = models.pair()
+    model, exact = cases.pair()
     mg.stabilize(model, SEEN)
     assert not mg.stabilize(model, SEEN).layers
     added = mg.stabilize(model, SEEN * 1e3)
@@ -201,7 +201,7 @@ def test_a_later_batch_of_a_dataset_counts(as_data):
     ("mode", "lora"), [pytest.param("int4", True, marks=with_int4), ("float8", False), (None, True)]
 )
 def test_quantized_weights_and_lora(mode, lora):
-    model, exact = models.pair()
+    model, exact = cases.pair()
     for each in (model, exact):
         down = each.get_layer("wild").parts["down"][0]
         if mode is not None:
@@ -211,7 +211,7 @@ def test_quantized_weights_and_lora(mode, lora):
         if mode == "float8":  # As training would have set it.
             down.kernel_scale.assign(256)
     exact.set_weights(model.get_weights())
-    assert names(mg.stabilize(model, SEEN)) == models.MOVED
+    assert names(mg.stabilize(model, SEEN)) == cases.MOVED
     assert model.get_layer("wild").parts["down"][0].quantization_mode == mode
     assert relative_error(model(UNSEEN), exact(UNSEEN)) < 0.02
 
@@ -236,7 +236,7 @@ def test_a_result_that_was_float32_stays_so():
 def test_a_recurrent_state_that_grows(run):
     def build():
         growing = {"recurrent_initializer": keras.initializers.Identity(2), "name": "rnn"}
-        stack = [layers.SimpleRNN(4, None, **growing), models.RootMeanSquare()]
+        stack = [layers.SimpleRNN(4, None, **growing), cases.RootMeanSquare()]
         return keras.Sequential([keras.Input((20, 2)), *stack])
 
     model, exact = (in_policy(policy, build) for policy in ("mixed_float16", "float32"))
@@ -253,10 +253,10 @@ class TestWhatCantBeRepaired:
 
     def test_bad_data(self):
         x = np.where(np.arange(64) == 9, np.nan, SEEN)
-        self.refused(models.pair()[0], x, "unchanged.*data or the weights are at fault: x holds")
+        self.refused(cases.pair()[0], x, "unchanged.*data or the weights are at fault: x holds")
 
     def test_bad_weights(self):
-        model = models.pair()[0]
+        model = cases.pair()[0]
         model.get_layer("logits").bias.assign(np.full(10, np.inf))
         self.refused(model, SEEN, "at fault: the weight net/logits/bias holds inf")
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 import mixedgrad as mg
 from tests.support import assert_close
 from tests.training.models import assert_same, attached, compiled, fit
-from tests.training.resumed.runs import DATA, everything, tuned
+from tests.training.resuming.runs import DATA, everything, tuned
 
 
 class StopError(Exception):

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import layers
 
 import mixedgrad as mg
-from tests.range.models import around, in_policy, names
+from tests.stabilize.cases import around, in_policy, names
 from tests.support import KERAS, array, normal, relative_error, with_int4
 from tests.training.layer_table import FLOAT32_ONLY, USES
 from tests.training.one_step import weighted_mean

@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras import layers
 
 import mixedgrad as mg
-from tests.recompute import reading
+from tests.memory import reading
 from tests.support import STOCK_TAPE, assert_close, gradient, normal, values
 from tests.training import models
 

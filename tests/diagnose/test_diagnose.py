@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import mixedgrad as mg
 from benchmarks import accuracy, models
-from tests.range.models import around, in_policy, pair
+from tests.stabilize.cases import around, in_policy, pair
 from tests.support import digits, normal, with_int4
 from tests.training.models import assert_same, batches, classifier, compiled, fit, state
 

@@ -15,7 +15,7 @@ import mixedgrad as mg
 from tests.support import values
 from tests.training import steps
 from tests.training.models import assert_same, compiled, fit
-from tests.training.resumed.runs import DATA, everything, tuned
+from tests.training.resuming.runs import DATA, everything, tuned
 
 Adam = keras.optimizers.Adam
 RUNS = {

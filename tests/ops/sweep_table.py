@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tests.rules.op_table import EXAMPLES, NOT_FORWARD, NOT_REVERSE
+from tests.ops.op_table import EXAMPLES, NOT_FORWARD, NOT_REVERSE
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

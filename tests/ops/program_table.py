@@ -15,11 +15,11 @@ from mixedgrad import _notices
 from mixedgrad._tape import gradient_tape
 from mixedgrad._tf import xla
 from tests.conftest import Runner
-from tests.core import test_kernels
-from tests.functional import test_per_example
-from tests.rules import capabilities, test_state
-from tests.shortcuts import test_fused_rules
+from tests.fusion import test_fused_rules
+from tests.half_kernels import test_kernels
+from tests.ops import capabilities, test_state
 from tests.support import STOCK_TAPE, assert_close, gradient, normal
+from tests.vectorize import test_per_example
 
 EAGER, GRAPH = Runner("eager"), Runner("graph")
 X = normal(2, 3, dtype="float64")

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import mixedgrad as mg
-from tests.rules.op_table import LONG, ROWS
+from tests.ops.op_table import LONG, ROWS
 from tests.support import HALF, STOCK_TAPE, relative_error
 
 # Three roundings' worth, at first order. A sum of `LONG` terms in half precision is far outside.

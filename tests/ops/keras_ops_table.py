@@ -5,7 +5,7 @@ import inspect
 import keras
 import numpy as np
 
-from tests.rules.sweep_table import SINGLE, SQUARE, Case, positive, spaced, spd, uniform
+from tests.ops.sweep_table import SINGLE, SQUARE, Case, positive, spaced, spd, uniform
 
 ops, image = keras.ops, keras.ops.image
 FUNCTIONS = {

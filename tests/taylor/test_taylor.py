@@ -12,8 +12,8 @@ import tensorflow as tf
 from keras import layers, ops
 
 import mixedgrad as mg
-from tests.functional.references import nested, nested_laplacian, noting_fallbacks, scalar
 from tests.support import array, assert_close, mlp, normal, relative_error
+from tests.taylor.references import nested, nested_laplacian, noting_fallbacks, scalar
 
 X = normal(3, 4, dtype=tf.float64) / 2
 MIXER = normal(4, 4, dtype=tf.float64, seed=1) / 2
