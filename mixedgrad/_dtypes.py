@@ -14,6 +14,12 @@ def wide_dtype(dtype: Any) -> tf.DType:
     return tf.float32 if dtype in HALF else dtype
 
 
+def is_data(value: Any) -> bool:
+    """Not a signed integer, which is likely a shape or an index that XLA must know in advance."""
+    dtype = value.dtype
+    return dtype in DIFFERENTIABLE or dtype.is_unsigned or dtype in (tf.bool, tf.int8)
+
+
 def cast(value: Any, dtype: Any) -> Any:
     """Casts a tensor or `IndexedSlices`, and passes `None` on."""
     dtype = tf.as_dtype(dtype)

@@ -107,17 +107,13 @@ def _call_in_graph(op: Op, *cotangents: Adjoint) -> Any:
         return graphs.twin_call_gradient(call, pullback.key)(call, *seeds)
 
 
-def _call_again(node: Node, inputs: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
-    return graphs.call_by_name(node.attrs[0], inputs, [output.dtype for output in node.outputs])
-
-
 def _has_our_rule(inner: Any) -> bool:
     """Whether a `NodeDef`'s overridden gradient is one that the walk replaces by a linear rule."""
     name = graphs.overriding_name(inner)
     return declared.is_declared(name) or composites.is_known_gradient(name)
 
 
-@rule("Call", **_CALL, saves=Saves.OUTPUTS, replay=_call_again, only_reads=True)
+@rule("Call", **_CALL, saves=Saves.OUTPUTS, only_reads=True)
 def _prepared_call(op: Op, *cotangents: Adjoint) -> Any:
     """A call whose backward function was built before it ran."""
     name, skipped = op.node.attrs

@@ -7,23 +7,35 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._control_flow.lending import differentiated_by
-from mixedgrad._record import repeating
+from mixedgrad._record.evaluator import evaluate_graph, upstream
+from mixedgrad._record.pruning import fed_by
 from mixedgrad._rules import lists
 from mixedgrad._rules.adjoints import dense_or_zeros
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import Takes, entry_for, rule
 from mixedgrad._rules.stock import stock
 from mixedgrad._rules.walker import Adjoint, Walker
-from mixedgrad._tf import graphs
+from mixedgrad._tf import graphs, rewiring
+from mixedgrad._tf.runtime import key_of
 from mixedgrad._vectorize import batched_lists
 from mixedgrad._vectorize.batching import RowBatch, Rows, Value, on_axis
 
 _Carried = dict[int, tf.Tensor]  # By position among the loop's variables.
 
 
+def _reads(graph: Any, passes: Callable[[tf.Operation], bool]) -> list[set[int]]:
+    """For each output, the inputs that reach it through ops that pass them on."""
+    found = {key_of(x): {index} for index, x in enumerate(graph.inputs)}
+    for op in rewiring.operations(graph):
+        inputs = set().union(*(found.get(key_of(x), ()) for x in op.inputs))
+        if inputs and passes(op):
+            found.update(dict.fromkeys(map(key_of, op.outputs), inputs))
+    return [found.get(key_of(output), set()) for output in graph.outputs]
+
+
 def _changing(body: Any) -> list[int]:
     """The others are what the body captured, which it hands on as they are."""
-    same = repeating.reads(body, lambda op: op.type == "Identity")
+    same = _reads(body, lambda op: op.type == "Identity")
     return [index for index, sources in enumerate(same) if sources != {index}]
 
 
@@ -55,10 +67,10 @@ def forward(op: Op, *given: tf.Tensor | None) -> list[tf.Tensor | None]:
     tangents = [*given, *[None] * (len(inputs) - len(given))]
     seeded = (index for index, each in enumerate(tangents) if each is not None)
     changing = _changing(body)
-    active = sorted(repeating.fed_by(seeded, op.walker.dependencies(body)).intersection(changing))
+    active = sorted(fed_by(seeded, op.walker.dependencies(body)).intersection(changing))
 
     def goes_on(values: _Carried, _: _Carried) -> tf.Tensor:
-        return repeating.again(condition, _with(inputs, values))(condition.outputs[0])
+        return evaluate_graph(condition, _with(inputs, values))[key_of(condition.outputs[0])]
 
     def turn(values: _Carried, pushed: _Carried) -> tuple[_Carried, _Carried]:
         outputs, found = op.walker.push_through(
@@ -91,10 +103,10 @@ def batched(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> list[
     """For a loop that takes as many turns for every row."""
     body, condition = graphs.loop_body(op), graphs.loop_condition(op)
     seeded = (index for index, value in enumerate(values) if isinstance(value, Rows))
-    varying = repeating.fed_by(seeded, repeating.reads(body, _passes_rows))
+    varying = fed_by(seeded, _reads(body, _passes_rows))
     changing = _changing(body)
     if (
-        varying & repeating.reads(condition, _passes_rows)[0]
+        varying & _reads(condition, _passes_rows)[0]
         or graphs.holds_overridden_gradient(op)
         or any(_is_optional(body.inputs[index]) for index in varying)
     ):
@@ -133,7 +145,7 @@ def _active_variables(op: Op, body: Any, cotangents: Sequence[Adjoint]) -> set[i
     reads = op.walker.dependencies(body)
     seeded = (index for index, given in enumerate(cotangents) if given is not None)
     needed = itertools.compress(itertools.count(), op.needs)
-    return repeating.closure(seeded, reads) & repeating.fed_by(needed, reads)
+    return upstream(seeded, reads.__getitem__).keys() & fed_by(needed, reads)
 
 
 def _initial_cotangent(

@@ -68,10 +68,8 @@ class Curve:
 
 
 def _value(op_type: str, operands: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
-    replay: Any = entry_for(op_type).replay
-    return (
-        op_defs.run(op_type, operands, lambda _: None) if replay is None else replay(None, operands)
-    )
+    own = entry_for(op_type).curve.value
+    return op_defs.run(op_type, operands, lambda _: None) if own is None else [own(*operands)]
 
 
 def _chained(slope: Any, point: Point, inner: tf.Tensor) -> tf.Tensor:

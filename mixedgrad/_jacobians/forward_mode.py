@@ -29,7 +29,7 @@ def _has_rule(step: Step) -> bool:
         return False
     if bodies := within(step):
         inside = (inner for body in bodies for inner in body.steps)
-        return repeating.obstacle(node) is None and all(map(_has_rule, inside))
+        return repeating.obstacle_within(node) is None and all(map(_has_rule, inside))
     if (body := body_of(step)) is None:
         return True
     # A call's rule transposes its backward function, which we trust with plain tensors alone.

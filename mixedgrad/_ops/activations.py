@@ -19,7 +19,7 @@ from mixedgrad._rules import example_axis
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import guarded, guarded_both_ways, is_seen_finite
 from mixedgrad._rules.registry import Rerun, Rule, Saves, register
-from mixedgrad._rules.slopes import Point, borrowed, unless, where
+from mixedgrad._rules.slopes import CurvePart, Point, borrowed, unless, where
 from mixedgrad._taylor import expansions, series_rules
 from mixedgrad._taylor.series_rules import expanded, termwise
 from mixedgrad._vectorize import batching
@@ -117,10 +117,9 @@ def _silu_series(p: Point) -> expansions.Coefficients:
 elementwise(
     "Silu",
     *(_silu, lambda p: tf.square(p.x) * sigmoid_slope(p.x * p.y)),
-    **_CURVE,
+    curve=CurvePart([_silu], costly=True, value=lambda x, beta: x * tf.sigmoid(x * beta)),
     taylor=expanded(_silu_series),
     batching=None,
-    replay=lambda _, xs: [xs[0] * tf.sigmoid(xs[0] * xs[1])],
 )
 
 

@@ -1,7 +1,6 @@
 """Ops that move, select or convert values without computing on them."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,6 @@ from mixedgrad._rules.adjoints import dense_or_zeros
 from mixedgrad._rules.broadcasting import unbroadcast
 from mixedgrad._rules.declared import declared
 from mixedgrad._rules.linear import linear, unchanged
-from mixedgrad._rules.node import Node
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import Rerun, Saves, Takes, register, rule
 from mixedgrad._rules.slopes import CurvePart, where
@@ -138,7 +136,6 @@ register(
     pullback=_identity,
     **_COPY,
     axis=example_axis.unmoved,
-    replay=lambda _, inputs: inputs,
 )
 register(
     "DeepCopy",
@@ -234,21 +231,16 @@ register(
 )
 
 
-def _written(_: Node | None, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    return [xla.written_into(*inputs)]
-
-
 def _written_tangent(op: Op, *tangents: tf.Tensor | None) -> list[tf.Tensor]:
     pairs = zip(tangents[:2], op.inputs, strict=False)
     given = [dense_or_zeros(tangent, x, op.walker.options) for tangent, x in pairs]
-    return _written(None, [*given, op.inputs[2]])
+    return [xla.written_into(given[0], given[1], op.inputs[2])]
 
 
 @rule(
     "XlaDynamicUpdateSlice",
     saves=Saves.SHAPES,
     forward=_written_tangent,
-    replay=_written,
     indices=2,
 )
 def _slice_update(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:

@@ -23,6 +23,10 @@ def plain_node(op: tf.Operation, key: Callable[[tf.Tensor], int] = key_of) -> No
     return Node(op.type, *keys, inputs, outputs, op=op, layer=graphs.noted_layer(op))
 
 
+def plain_nodes(ops: Iterable[tf.Operation]) -> list[Node]:
+    return list(map(plain_node, ops))
+
+
 def node_of(op: tf.Operation, key: Callable[[tf.Tensor], int] = key_of) -> Node:
     """With the rule that a custom gradient or an override map gave it."""
     node = plain_node(op, key)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE
-from mixedgrad._record import graph_nodes, repeating
+from mixedgrad._record import graph_nodes
+from mixedgrad._record.evaluator import upstream
 from mixedgrad._rules.node import Node, Step
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._tf import graphs, runtime
@@ -60,7 +61,7 @@ class Body(NamedTuple):
     output_keys: Sequence[int]
 
 
-def _inside(graph: Any, needed: Iterable[int]) -> Body:
+def inside(graph: Any, needed: Iterable[int]) -> Body:
     inputs, outputs = list(map(key_of, graph.inputs)), list(map(key_of, graph.outputs))
     sources = [inputs[index] for index in needed]
     return Body(prune(graph_nodes.nodes_of(graph), outputs, sources), inputs, outputs)
@@ -69,7 +70,7 @@ def _inside(graph: Any, needed: Iterable[int]) -> Body:
 def body_of(step: Step) -> Body | None:
     read = entry_for(step.node.type).body
     needed = itertools.compress(itertools.count(), step.needs)
-    return None if read is None else _inside(read(step.node), needed)
+    return None if read is None else inside(read(step.node), needed)
 
 
 def within(step: Step) -> list[Body]:
@@ -77,9 +78,9 @@ def within(step: Step) -> list[Body]:
     needed, op = list(itertools.compress(itertools.count(), step.needs)), step.node.op
     if step.node.type in graphs.LOOPS:
         graph = graphs.loop_body(op)
-        return [_inside(graph, repeating.fed_by(needed, dependencies(graph)))]
+        return [inside(graph, fed_by(needed, dependencies(graph)))]
     if step.node.type in graphs.BRANCHES:  # Input 0 picks the branch.
-        return [_inside(graph, (i - 1 for i in needed if i)) for graph in graphs.branches(op)]
+        return [inside(graph, (i - 1 for i in needed if i)) for graph in graphs.branches(op)]
     return []
 
 
@@ -93,10 +94,15 @@ def dependencies(graph: Any) -> list[set[int]]:
     return [reads.get(key_of(output), set()) for output in graph.outputs]
 
 
+def fed_by(start: Iterable[int], reads: Sequence[set[int]]) -> set[int]:
+    """The loop variables that depend on these after any number of turns."""
+    return set(upstream(start, lambda i: (j for j, inputs in enumerate(reads) if i in inputs)))
+
+
 def flattened(steps: Iterable[Step]) -> Iterator[Step]:
     """The steps. Those inside a call replace it, and those in a loop or a branch follow it."""
     for step in steps:
         body = body_of(step)
         yield from [step] if body is None else flattened(body.steps)
-        for inside in within(step):
-            yield from flattened(inside.steps)
+        for each in within(step):
+            yield from flattened(each.steps)

@@ -10,15 +10,12 @@ from mixedgrad._record.numerics import Checker
 from mixedgrad._record.snapshot import Mark, Snapshot
 from mixedgrad._rules.node import Node
 from mixedgrad._rules.walker import Walker
-from mixedgrad._tf import graphs, rewiring, runtime
+from mixedgrad._tf import graphs, runtime
 from mixedgrad._tf.runtime import key_of
 
 
 class Record:
-    """Eager ops are added as they run; of a graph, only the positions are noted.
-
-    A `replayable` record also keeps every eager op with all its values, watched or not.
-    """
+    """Eager ops are added as they run; of a graph, only the positions are noted."""
 
     def __init__(
         self,
@@ -27,14 +24,14 @@ class Record:
         persistent: bool = True,
         watch_accessed: bool = False,
         checker: Checker | None = None,
-        replayable: bool = False,
     ) -> None:
         self.walker, self.checker = walker, checker
         self.persistent, self.watch_accessed = persistent, watch_accessed
         self.eager = True
         self.began_stopped = False
         self.nodes: list[Node] = []
-        self.every_node: list[Node] | None = [] if replayable else None
+        # If it is set to a list: every eager op with all its values, watched or not.
+        self.every_node: list[Node] | None = None
         self.marks: list[Mark] = []
         self.declined: set[tuple[int, int]] = set()  # (output, input) keys with a `None` adjoint.
         self.tracked: set[int] = set()
@@ -99,16 +96,6 @@ class Record:
         tracked = {aliases.get(key, key) for key in eager}
         start = Snapshot(list(self.nodes), tracked, list(self.marks), self._boundaries, aliases)
         return GraphReader(start, self.prepared_calls)
-
-    def all_nodes(self) -> list[Node]:
-        """Every op that was heard of, for a replay."""
-        if self._spans:
-            key = self.snapshot().key
-            ops = (op for s in self._spans for op in rewiring.operations(s.graph, s.start, s.stop))
-            return [graph_nodes.plain_node(op, key) for op in ops]
-        if self.every_node is None:
-            raise ValueError("Only a record that was made with replayable=True keeps every op.")
-        return self.every_node
 
     def _unfinished_bodies(self) -> list[Span]:
         """The loop bodies and branches, opened on this tape, that we are being called from."""

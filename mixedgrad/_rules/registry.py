@@ -62,7 +62,6 @@ class Entry:
         axis: Follows the axis of examples through the op (`example_axis.py`).
         curve: How the op takes part in a fused activation (`curves.py`).
         body: The graph of the function that a node calls.
-        replay: From the node and new inputs to new outputs, if running its type won't do.
         rerun: What recomputing it takes.
         terms: For a product, the lengths of the axes that each of its sums runs over.
         selects: Whether its rule looks for the result's values among the input's.
@@ -89,7 +88,6 @@ class Entry:
     axis: Rule | None = None
     curve: Any = None
     body: Callable[[Node], tf.Graph] | None = None
-    replay: Callable[[Node, Sequence[tf.Tensor]], Sequence[tf.Tensor]] | None = None
     rerun: Rerun = Rerun.KERNEL
     terms: Callable[[Any], Sequence[int | None]] | None = None
     selects: bool = False

@@ -152,3 +152,4 @@ class CurvePart:
 
     slopes: Sequence[Slope]
     costly: bool
+    value: Callable[..., tf.Tensor] | None = None  # If TensorFlow has no op of this type.

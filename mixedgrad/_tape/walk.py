@@ -142,9 +142,9 @@ class Walk:
     def push_through(
         self, graph: Any, inputs: Sequence[Any], tangents: Sequence[Any]
     ) -> tuple[list[tf.Tensor], list[tf.Tensor | None]]:
-        inside = bodies.rerun(graph, inputs, [each is not None for each in tangents])
+        inside, outputs = bodies.rerun(graph, inputs, [each is not None for each in tangents])
         seeds = {k: t for k, t in zip(inside.input_keys, tangents, strict=True) if t is not None}
-        return inside.outputs, forward_mode.by_rules(self, inside.steps, seeds, inside.output_keys)
+        return outputs, forward_mode.by_rules(self, inside.steps, seeds, inside.output_keys)
 
     def dependencies(self, graph: Any) -> list[set[int]]:
         return dependencies(graph)

@@ -86,7 +86,7 @@ class Directions:
 
         row_bytes = max(program.bytes_per_row(), program.kept_per_row() * anyone_is_recording())
         most = max((max_bytes or DEFAULT_MAX_BYTES) // row_bytes, 1 if max_bytes else _FEWEST)
-        has_loops = any(op.type in graphs.LOOPS for op in program.ops)
+        has_loops = any(node.type in graphs.LOOPS for node in program.nodes)
         # Any tape keeps each chunk's own loops. The stock tape keeps all of each chunk, and under
         # XLA it can't differentiate our loop if the batch size is unknown.
         if stock_tape_is_recording() or (has_loops and anyone_is_recording()):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE
+from mixedgrad._rules.node import Node
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._taylor import series_rules
 from mixedgrad._tf.runtime import key_of
@@ -15,7 +16,7 @@ def _is_zero_constant(tensor: tf.Tensor) -> bool:
 
 
 def first_nonlinear(
-    ops: Iterable[tf.Operation], inputs: Iterable[tf.Tensor], outputs: Iterable[tf.Tensor]
+    ops: Iterable[Node], inputs: Iterable[tf.Tensor], outputs: Iterable[tf.Tensor]
 ) -> str | None:
     """The type of the op that keeps `outputs` from being linear in `inputs`, if there is one."""
     varying = set(map(key_of, inputs))

@@ -79,10 +79,10 @@ def _through(
 ) -> list[Series]:
     node, entry = step.node, entry_for(step.node.type)
     runs_again = entry.body is not None or node.type in graphs.CONTAINERS
-    if runs_again and (reason := repeating.obstacle(node)) is not None:
+    if runs_again and (reason := repeating.obstacle_within(node)) is not None:
         raise NoForwardModeError(reason)
     if entry.body is not None:
-        inside = bodies.rerun(entry.body(node), node.inputs, step.needs)
+        inside, _ = bodies.rerun(entry.body(node), node.inputs, step.needs)
         seeds = dict(zip(inside.input_keys, inputs, strict=True))
         return expand(walker, basis, inside.steps, seeds, inside.output_keys, lazily=lazily)
     if runs_again and forward_mode.without_rule([step]) is not None:

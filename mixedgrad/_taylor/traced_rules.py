@@ -13,8 +13,10 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE, wide_dtype, widen
 from mixedgrad._jacobians import independence
-from mixedgrad._record import graph_nodes, repeating
+from mixedgrad._record import graph_nodes
+from mixedgrad._record.evaluator import evaluate
 from mixedgrad._record.pruning import prune
+from mixedgrad._record.repeating import Purpose, obstacle
 from mixedgrad._record.snapshot import Snapshot
 from mixedgrad._rules.node import Node, Step
 from mixedgrad._rules.op import Op
@@ -27,7 +29,7 @@ from mixedgrad._vectorize.row_program import RowProgram
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rule:
+class _OpenedRule:
     """Its node's inputs are an argument for each of `adjoints`, and then what it `reads`."""
 
     program: RowProgram
@@ -37,8 +39,8 @@ class _Rule:
     def pull_back(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[tf.Tensor | None]:
         given = (*cotangents, *inputs[len(self.adjoints) :])
         values = dict(zip(map(key_of, (*self.program.inputs, *self.reads)), given, strict=True))
-        copy_of = repeating.copied(self.program.ops, values)
-        return [*map(copy_of, self.adjoints), *[None] * len(self.reads)]
+        evaluate(self.program.nodes, values)
+        return [*(values[key_of(each)] for each in self.adjoints), *[None] * len(self.reads)]
 
     def keeps_examples_apart(self, index: int) -> bool:
         """Whether one input and the outputs have their examples first, and those don't interact."""
@@ -46,7 +48,7 @@ class _Rule:
             ends = [(self.adjoints[index], probe) for probe in self.program.inputs]
         else:
             ends = [(each, self.reads[index - len(self.adjoints)]) for each in self.adjoints]
-        nodes = list(map(graph_nodes.node_of, self.program.ops))
+        nodes = [graph_nodes.node_of(node.op) for node in self.program.nodes]
         for target, source in ends:
             steps = prune(nodes, [key_of(target)], [key_of(source)])
             is_batch = source.shape.rank and source.shape[:1].is_compatible_with(target.shape[:1])
@@ -58,11 +60,11 @@ class _Rule:
 
     def fingerprint(self) -> Hashable:
         """Equal for rules that do the same, whatever the names of their ops."""
-        made = (y for op in self.program.ops for y in op.outputs)
+        made = (y for node in self.program.nodes for y in node.outputs)
         number = {key_of(x): i for i, x in enumerate((*self.program.inputs, *self.reads, *made))}
         ops = tuple(
-            (op.type, *(number[key_of(x)] for x in op.inputs), _attributes(op))
-            for op in self.program.ops
+            (node.type, *map(number.get, node.input_keys), _attributes(node.op))
+            for node in self.program.nodes
         )
         return ops, tuple(number[key_of(each)] for each in self.adjoints)
 
@@ -98,17 +100,17 @@ def _opened(step: Step, walker: Walker, snapshot: Snapshot) -> Node:
     node, program = step.node, _traced(step, walker)
     pairs = zip(itertools.compress(itertools.count(), step.needs), program.outputs, strict=True)
     adjoints = {index: adjoint for index, adjoint in pairs if adjoint is not None}
-    if (held := repeating.unrepeatable(program.ops)) is not None:
+    if (held := obstacle(program.nodes, Purpose.DIFFERENTIATE)) is not None:
         raise NoForwardModeError(f"a custom gradient's rule holds {held}")
-    if op_type := linearity.first_nonlinear(program.ops, program.inputs, adjoints.values()):
+    if op_type := linearity.first_nonlinear(program.nodes, program.inputs, adjoints.values()):
         raise NoForwardModeError(f"a custom gradient's rule may not be linear, at {op_type}")
-    used = {key_of(x) for op in program.ops for x in op.inputs}
+    used = {key for each in program.nodes for key in each.input_keys}
     read = [pair for pair in graphs.captures(program.graph) if key_of(pair[1]) in used]
     keys = [snapshot.key(outside) for outside, _ in read]
     later = snapshot.nodes[snapshot.nodes.index(node) :]
     if not {key for each in later for key in each.output_keys}.isdisjoint(keys):
         raise NoForwardModeError("a custom gradient's rule reads what was computed from its result")
-    rule = _Rule(program, list(adjoints.values()), [inside for _, inside in read])
+    rule = _OpenedRule(program, list(adjoints.values()), [inside for _, inside in read])
     return dataclasses.replace(
         node,
         type="TracedGradient",

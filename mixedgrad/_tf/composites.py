@@ -94,6 +94,12 @@ def is_known_gradient(name: str) -> bool:
     return backward is not None and known_custom_gradient(backward) is not None
 
 
+def has_known_gradient(op: tf.Operation) -> bool:
+    """The same for an op. Such a rule is the true derivative of the ops before it."""
+    name = graphs.overridden_gradient(op) if op.type == "IdentityN" else None
+    return name is not None and is_known_gradient(name)
+
+
 def checkpointed(decorated: Callable[..., Any]) -> Callable[..., Any] | None:
     """The user's function, if this is the custom gradient that `tf.recompute_grad` made of it."""
     is_ours = getattr(decorated, "__code__", None) in _custom.recompute_grad.__code__.co_consts

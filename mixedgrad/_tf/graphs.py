@@ -24,7 +24,7 @@ _concrete = private(
     "_DelayedRewriteGradientFunctions._rewrite_forward_and_call_backward",
 )
 private("tensorflow.python.eager.polymorphic_function.polymorphic_function", "Function._clone")
-private("tensorflow", "Graph._add_function_recursive", "Graph._get_function")
+private("tensorflow", "Graph._add_function_recursive", "Graph._get_function", "Operation._id")
 _importing = private("tensorflow.python.framework.function_def_to_graph", "function_def_to_graph")
 _stack = private("tensorflow.python.util.tf_stack", "extract_stack")
 _gradients = private("tensorflow.python.ops.gradients_util", "_GradientsHelper")
@@ -54,7 +54,6 @@ FuncGraph = tf.__internal__.FuncGraph
 ConversionNotImplementedError = _pfor.ConversionNotImplementedError
 copy_handle_data: Callable[[tf.Tensor, tf.Tensor], None] = _handles.copy_handle_data
 patch_body_differentiation = functools.partial(Patch, _gradients, "_GradientsHelper")
-NameAttrList = tf.compat.v1.NameAttrList
 
 LOOPS = frozenset({"While", "StatelessWhile"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
@@ -219,6 +218,11 @@ def overriding_name(node: Any) -> str:
     return node.attr["_gradient_op_type"].s.decode()
 
 
+def position(op: tf.Operation) -> int:
+    """Among its graph's ops, in the order in which they were made."""
+    return op._id - 1
+
+
 def holds_overridden_gradient(op: tf.Operation) -> bool:
     """Whether a call, a loop or a branch has such an op inside.
 
@@ -241,13 +245,6 @@ def function_graph(name: str, shapes: Sequence[tf.TensorShape]) -> Any:
 
 def called_graph(op: tf.Operation) -> Any:
     return op.graph._get_function(op.get_attr("f").name).graph
-
-
-def call_by_name(name: str, inputs: Sequence[tf.Tensor], dtypes: Sequence[tf.DType]) -> Any:
-    """Runs a function that is registered with the eager context."""
-    return tf.raw_ops.StatefulPartitionedCall(
-        args=list(inputs), Tout=dtypes, f=NameAttrList(name=name)
-    )
 
 
 def must_compile(op: tf.Operation) -> bool:
@@ -303,6 +300,13 @@ def twin_call_gradient(op: tf.Operation, key: object) -> Callable[..., Any]:
             called.graph, called.function_type, called.cached_definition.attr
         )._get_gradient_function()
     return _twin(rule.__self__, key, "_cached_function_pairs")._rewrite_forward_and_call_backward
+
+
+def inner_graphs(op: tf.Operation) -> list[Any]:
+    """Those of a loop, a branch or a call."""
+    if op.type in LOOPS:
+        return [loop_body(op), loop_condition(op)]
+    return branches(op) if op.type in BRANCHES else [called_graph(op)]
 
 
 def call_flat(function: Any, arguments: list[tf.Tensor], captured: list[tf.Tensor]) -> Any:

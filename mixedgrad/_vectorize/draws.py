@@ -9,65 +9,47 @@ from typing import Any
 
 import tensorflow as tf
 
+from mixedgrad._record.evaluator import evaluate, upstream
 from mixedgrad._rules.registry import has_effects
-from mixedgrad._tf import graphs, op_defs
+from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of
 from mixedgrad._vectorize.row_program import RowProgram
 
 
-@dataclasses.dataclass(frozen=True)
-class Draws:
-    graph: Any
-    ops: list[tf.Operation]
-    outputs: list[tf.Tensor]  # What the rest reads of their results.
+def drawn(draws: RowProgram, count: Any) -> list[tf.Tensor]:
+    """Each output for `count` examples, stacked."""
+    if not draws.nodes:
+        return []
+    outputs: list[Any] = draws.outputs
 
-    def run(self, count: Any) -> list[tf.Tensor]:
-        """Each output for `count` examples, stacked."""
-        if not self.ops:
-            return []
+    def one(turn: tf.Tensor) -> list[tf.Tensor]:
+        values = evaluate(draws.nodes, draws.captured())
+        return [turn, *(values[key_of(y)] for y in outputs)]
 
-        def one(turn: tf.Tensor) -> list[tf.Tensor]:
-            values = {key_of(inside): outside for outside, inside in graphs.captures(self.graph)}
-            for op in self.ops:
-                # Not `copy_op`, of whose writes a guarded step wouldn't hear.
-                inputs = [values[key_of(x)] for x in op.inputs]
-                made = (
-                    op_defs.run(op.type, inputs, op.get_attr) if inputs else graphs.copy_op(op, [])
-                )
-                values.update(zip(map(key_of, op.outputs), made, strict=False))
-            return [turn, *(values[key_of(y)] for y in self.outputs)]
-
-        specs = [
-            tf.TensorSpec([], tf.int32),
-            *(tf.TensorSpec(y.shape, y.dtype) for y in self.outputs),
-        ]
-        return tf.map_fn(one, tf.range(count), fn_output_signature=specs, parallel_iterations=1)[1:]
+    specs = [tf.TensorSpec([], tf.int32), *(tf.TensorSpec(y.shape, y.dtype) for y in outputs)]
+    return tf.map_fn(one, tf.range(count), fn_output_signature=specs, parallel_iterations=1)[1:]
 
 
-def split(program: RowProgram) -> tuple[Draws, RowProgram]:
-    """The rest takes the draws' outputs after its own inputs.
+def split(program: RowProgram) -> tuple[RowProgram, RowProgram]:
+    """The draws, and the rest, which takes their outputs after its own inputs.
 
     Nothing is taken out if an effect depends on the example, as batch norm's statistics do.
     """
-    effects = [op for op in program.ops if has_effects(op.type)]
-    written = {key_of(x) for op in effects for x in op.inputs if x.dtype == tf.resource}
-    stateful = {
-        *effects,
-        *(op for op in program.ops if not written.isdisjoint(map(key_of, op.inputs))),
+    effects = {node for node in program.nodes if has_effects(node.type)}
+    written = {key_of(x) for node in effects for x in node.inputs if x.dtype == tf.resource}
+    stateful: set[Any] = {
+        node.op for node in program.nodes if node in effects or written & set(node.input_keys)
     }
-    needed = set(stateful)
-    for op in reversed(program.ops):
-        if op in needed:
-            needed.update(x.op for x in op.inputs)
-    ops = [op for op in program.ops if op in needed]
-    rest = [op for op in program.ops if op not in stateful]
-    read = [*(x for op in rest for x in op.inputs), *(y for y in program.outputs if y is not None)]
-    outputs = list({key_of(x): x for x in read if x.op in stateful}.values())
-    is_apart = not any(x.op in needed for x in program.inputs) and all(map(_is_plain, ops))
+    needed = upstream(stateful, lambda op: (x.op for x in op.inputs))
+    nodes = [node for node in program.nodes if node.op in needed]
+    rest = [node for node in program.nodes if node.op not in stateful]
+    read = [*(x for node in rest for x in node.inputs), *program.outputs]
+    outputs = list({key_of(x): x for x in read if x is not None and x.op in stateful}.values())
+    is_apart = not any(x.op in needed for x in program.inputs) and all(map(_is_plain, needed))
     if not is_apart or not all(y.shape.is_fully_defined() for y in outputs):
-        return Draws(program.graph, [], []), program
-    without = dataclasses.replace(program, inputs=[*program.inputs, *outputs], ops=rest)
-    return Draws(program.graph, ops, outputs), without
+        return RowProgram(program.graph, [], [], []), program
+    without = dataclasses.replace(program, inputs=[*program.inputs, *outputs], nodes=rest)
+    return RowProgram(program.graph, [], outputs, nodes), without
 
 
 def _is_plain(op: tf.Operation) -> bool:

@@ -27,10 +27,10 @@ def _vectorized(program: RowProgram, examples: Sequence[tf.Tensor], max_bytes: i
         return [None if each is None else each.along(0) for each in rows]
 
     # A batching rule may yet refuse. By then the generators must not have been advanced.
-    if drawing.ops:
+    if drawing.nodes:
         specs = [tf.TensorSpec([1, *x.shape], x.dtype) for x in program.inputs]
         RowProgram.trace(lambda *inputs: run(inputs, 1), specs)
-    inputs = [*examples, *drawing.run(total)]
+    inputs = [*examples, *draws.drawn(drawing, total)]
     is_sized = all(y is None or y.shape.is_fully_defined() for y in program.outputs)
     # An outer tape would keep every chunk's values in any case.
     if not is_sized or anyone_is_recording() or (not tf.is_tensor(total) and total <= most):

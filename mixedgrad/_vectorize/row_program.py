@@ -1,18 +1,18 @@
 """One row's computation, traced into a graph of its own so that it can be measured and batched."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from mixedgrad._record.graph_nodes import plain_nodes
+from mixedgrad._rules.node import Node
 from mixedgrad._rules.registry import entry_for, has_effects
+from mixedgrad._shapes import estimated_size
 from mixedgrad._tf import graphs, rewiring
 from mixedgrad._tf.runtime import key_of
 
-# What a dimension is taken to be, for sizing chunks, when only a run can tell.
-ASSUMED_DIMENSION = 256
 # Batching rules tile and transpose their operands, and kernels have scratch space.
 _OVERHEAD = 4
 
@@ -26,7 +26,7 @@ class RowProgram:
     graph: Any
     inputs: list[tf.Tensor]
     outputs: list[tf.Tensor | None]
-    ops: list[tf.Operation]  # Those that the outputs need, in order.
+    nodes: list[Node]  # Those that the outputs need, in order.
     summed: frozenset[int] = frozenset()  # The keys of tensors that stand for their sum over rows.
 
     @classmethod
@@ -42,50 +42,44 @@ class RowProgram:
             ]
         wanted = {key_of(output) for output in outputs if output is not None}
         given = {key_of(inside) for _, inside in graphs.captures(graph)} | set(map(key_of, inputs))
-        ops = []
-        for op in reversed(rewiring.operations(graph)):
-            keys = set(map(key_of, op.outputs))
-            effect = op.type == "Assert" or has_effects(op.type)
+        nodes = []
+        for node in reversed(plain_nodes(rewiring.operations(graph))):
+            keys, effect = node.output_keys, node.type == "Assert" or has_effects(node.type)
             if given.isdisjoint(keys) and (effect or not wanted.isdisjoint(keys)):
-                ops.append(op)
-                wanted.update(map(key_of, op.inputs))
-        return cls(graph, inputs, outputs, ops[::-1])
+                nodes.append(node)
+                wanted.update(node.input_keys)
+        return cls(graph, inputs, outputs, nodes[::-1])
 
-    def require_vectorizable(self) -> None:
-        """Refuses what would convert without complaint, and then fail or mislead when it runs."""
-        for op in self.ops:
-            nested = graphs.nodes_within(op) if op.type in graphs.CONTAINERS else ()
-            for op_type in (op.type, *(node.op for node in nested)):
-                if has_effects(op_type):
-                    raise NotVectorizableError(f"{op_type} has side effects")
+    def captured(self) -> dict[int, Any]:
+        """What the graph reads from outside, by the key that it has inside."""
+        return {key_of(inside): outside for outside, inside in graphs.captures(self.graph)}
 
     def _varying(self) -> set[int]:
         varying = set(map(key_of, self.inputs))
-        for op in self.ops:
-            if not entry_for(op.type).shape_only and not varying.isdisjoint(map(key_of, op.inputs)):
-                varying.update(set(map(key_of, op.outputs)) - self.summed)
+        for node in self.nodes:
+            if not entry_for(node.type).shape_only and not varying.isdisjoint(node.input_keys):
+                varying.update(set(node.output_keys) - self.summed)
         return varying
 
     def kept_per_row(self) -> int:
         """The bytes of all that a row makes, which a tape around it may keep."""
         varying = self._varying()
-        return sum(_bytes(y) for op in self.ops for y in op.outputs if key_of(y) in varying)
+        return sum(_bytes(y) for node in self.nodes for y in node.outputs if key_of(y) in varying)
 
     def bytes_per_row(self) -> int:
         """An estimate, from the most that is alive at once, of what each row adds to memory."""
         varying = self._varying()
         alive = {key_of(y): _bytes(y) for y in self.outputs if y is not None}
         total = peak = sum(alive.values())
-        for op in reversed(self.ops):
-            for tensor in op.inputs:
-                if key_of(tensor) in varying and key_of(tensor) not in alive:
-                    alive[key_of(tensor)] = _bytes(tensor)
+        for node in reversed(self.nodes):
+            for key, tensor in zip(node.input_keys, node.inputs, strict=True):
+                if key in varying and key not in alive:
+                    alive[key] = _bytes(tensor)
                     total += _bytes(tensor)
             peak = max(peak, total)
-            total -= sum(alive.pop(key_of(output), 0) for output in op.outputs)
+            total -= sum(alive.pop(key, 0) for key in node.output_keys)
         return max(_OVERHEAD * peak, 1)
 
 
 def _bytes(tensor: tf.Tensor) -> int:
-    dims = [None] if tensor.shape.rank is None else tensor.shape.as_list()
-    return tensor.dtype.size * math.prod(ASSUMED_DIMENSION if dim is None else dim for dim in dims)
+    return tensor.dtype.size * estimated_size([None] if tensor.shape.rank is None else tensor.shape)

@@ -9,9 +9,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from mixedgrad._record.evaluator import evaluate, evaluate_graph
+from mixedgrad._record.repeating import Purpose, obstacle
+from mixedgrad._rules.node import Node
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._shapes import as_vector, dims_of
-from mixedgrad._tf import graphs, rewiring
+from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of
 from mixedgrad._vectorize import batched_lists
 from mixedgrad._vectorize.batching import RowBatch, Rows, Value
@@ -45,22 +48,18 @@ def _batched(op: tf.Operation, values: Sequence[Value], count: Any) -> Sequence[
     return [own] if isinstance(own, Rows) else own
 
 
-def _through_graph(count: Any, graph: Any, inputs: Sequence[Value]) -> list[Value]:
-    values = dict(zip(map(key_of, graph.inputs), inputs, strict=True))
-    given = {x.op for x in graph.inputs}
-    _run([op for op in rewiring.operations(graph) if op not in given], values, count)
-    return [values[key_of(output)] for output in graph.outputs]
-
-
-def _run(
-    ops: Sequence[tf.Operation], values: dict[int, Value], count: Any, summed: Container[int] = ()
-) -> None:
+def _run(count: Any, summed: Container[int], node: Node, values: list[Value]) -> list[Value]:
     graphs.note_vectorized(graphs.current_graph())
-    for op in ops:
-        results = _batched(op, [values[key_of(tensor)] for tensor in op.inputs], count)
-        for output, result in zip(op.outputs, results, strict=True):
-            _restore_shape(result, output, count)
-            values[key_of(output)] = _total(result, count) if key_of(output) in summed else result
+    results = _batched(node.op, values, count)
+    for output, result in zip(node.outputs, results, strict=True):
+        _restore_shape(result, output, count)
+    pairs = zip(node.output_keys, results, strict=True)
+    return [_total(result, count) if key in summed else result for key, result in pairs]
+
+
+def _through_graph(count: Any, graph: Any, inputs: Sequence[Value]) -> list[Value]:
+    values = evaluate_graph(graph, inputs, functools.partial(_run, count, ()))
+    return [values[key_of(output)] for output in graph.outputs]
 
 
 def _total(value: Value, count: Any) -> tf.Tensor:
@@ -73,10 +72,7 @@ def _total(value: Value, count: Any) -> tf.Tensor:
 
 
 def _restore_shape(value: Value, original: tf.Tensor, count: Any) -> None:
-    if not isinstance(value, Rows):
-        if tf.is_symbolic_tensor(value):
-            value.set_shape(original.shape)
-    elif original.shape.rank is not None and original.dtype != tf.variant:
+    if isinstance(value, Rows) and original.shape.rank is not None and original.dtype != tf.variant:
         dims = original.shape.as_list()
         dims.insert(value.axis, None if tf.is_tensor(count) else count)
         value.tensor.set_shape(dims if value.examples is None else [1, *dims[1:]])
@@ -88,15 +84,13 @@ def run_batched(program: RowProgram, inputs: Sequence[Rows], count: Any) -> list
     The ops go straight into the current graph, not into a function, so that an outer tape
     differentiates them like any others.
     """
-    program.require_vectorizable()
-    values: dict[int, Value] = {
-        key_of(inside): tf.convert_to_tensor(outside)
-        for outside, inside in graphs.captures(program.graph)
-    }
+    if (held := obstacle(program.nodes, Purpose.VECTORIZE)) is not None:
+        raise NotVectorizableError(f"the path holds {held}")
+    values = {key: tf.convert_to_tensor(each) for key, each in program.captured().items()}
     for placeholder, rows in zip(program.inputs, inputs, strict=True):
         _restore_shape(rows, placeholder, count)
         values[key_of(placeholder)] = rows
-    _run(program.ops, values, count, program.summed)
+    evaluate(program.nodes, values, functools.partial(_run, count, program.summed))
     return [None if y is None else _as_rows(values[key_of(y)], count) for y in program.outputs]
 
 

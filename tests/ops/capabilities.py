@@ -11,14 +11,16 @@ import tensorflow as tf
 import mixedgrad as mg
 from mixedgrad import _notices
 from mixedgrad._fusion import curves
-from mixedgrad._record.evaluator import replay
+from mixedgrad._record.evaluator import evaluate
 from mixedgrad._record.record import Record
+from mixedgrad._record.repeating import Purpose, obstacle
 from mixedgrad._rules import registry, stock
 from mixedgrad._tape import listening
 from mixedgrad._tape.walk import Walk
+from mixedgrad._tf.runtime import key_of
 from tests.support import array, assert_close, relative_error
 
-RULES = ("pullback", "forward", "taylor", "batching", "axis", "scaled", "steep", "body", "replay")
+RULES = ("pullback", "forward", "taylor", "batching", "axis", "scaled", "steep", "body")
 
 
 def capabilities(op_type):
@@ -131,19 +133,19 @@ def check_series(function, inputs):
     assert_close(found[0], mg.grad(mg.grad(energy))(start), 1e-4, 1e-4)
 
 
-def check_replay(function, inputs):
-    """Returns the types of the ops that were recorded."""
-    record = Record(Walk(), replayable=True)
+def check_second_run(function, inputs):
+    """Each op that may be recomputed gives its result again. Returns the types of all the ops."""
+    record = Record(Walk())
+    record.every_node = []
     with listening.recording(record):
         for x in inputs:
             record.watch(x)
-        results = tf.nest.flatten(function(*inputs))
-    moved, key = [x * (1 + 2**-10) for x in inputs], record.snapshot().key
-    values = replay(record.all_nodes(), dict(zip(map(key, inputs), moved, strict=True)))
-    assert_close(
-        [values.get(key(y), y) for y in results], tf.nest.flatten(function(*moved)), 1e-6, 1e-7
-    )
-    return {node.type for node in record.all_nodes()}
+        function(*inputs)
+    nodes = [node for node in record.every_node if not obstacle([node], Purpose.RECOMPUTE)]
+    values = evaluate(nodes, {})
+    for y in (y for node in nodes for y in node.outputs[:1]):
+        np.testing.assert_array_equal(values[key_of(y)], y)
+    return {node.type for node in record.every_node}
 
 
 def check_half_kernels(function, inputs):

@@ -104,7 +104,7 @@ def eager_calls_and_constants():
     called = tf.function(tf.sin, autograph=False)
     assert capabilities.check_jacobians(called, [X]) == ((), False)
     for function in (called, eager_constant):
-        capabilities.check_replay(function, [X])
+        capabilities.check_second_run(function, [X])
     assert_close(batch_jacobians(eager_constant, X), [np.stack([np.eye(3)] * 2)] * 2)
 
 
@@ -211,7 +211,7 @@ def variables():
 def slice_update():
     test_state.test_a_slice_update_that_xla_moves_back_inside(EAGER)
     written = lambda whole, piece: xla.written_into(whole, piece, tf.constant([0, 1]))
-    capabilities.check_replay(written, [X, X[:, :1]])
+    capabilities.check_second_run(written, [X, X[:, :1]])
 
 
 def fused_rules():

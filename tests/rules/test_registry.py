@@ -40,7 +40,7 @@ def run_row(row):
         assert capabilities.check_jacobians(row.function, inputs) == (row.loops, row.mixes)
         if row.second_order:
             capabilities.check_forward_over_reverse(row.function, inputs)
-        types = capabilities.check_replay(row.function, inputs)
+        types = capabilities.check_second_run(row.function, inputs)
         entries = list(map(registry.entry_for, types))
         if row.second_order and any(entry.taylor for entry in entries):
             capabilities.check_series(row.function, inputs)
@@ -58,7 +58,7 @@ def run_case(case):
         if case.jacobians:
             assert capabilities.check_jacobians(case.function, inputs) == (case.loops, case.mixes)
         own = case in sweep_table.CASES
-        types = capabilities.check_replay(case.function, inputs) if own else set()
+        types = capabilities.check_second_run(case.function, inputs) if own else set()
         if case.jacobians and any(registry.entry_for(each).taylor for each in types):
             capabilities.check_series(case.function, inputs)
     return used, types
@@ -89,7 +89,7 @@ def once(tmp_path_factory, worker_id):
 
 
 @pytest.mark.parametrize("row", ROWS, ids=name_of)
-def test_jacobians_replay_and_half_kernels(once, row):
+def test_jacobians_second_run_and_half_kernels(once, row):
     once(row)
 
 

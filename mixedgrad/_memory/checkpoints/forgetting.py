@@ -6,22 +6,39 @@ draw and a variable's value are kept as they were, and every order of derivative
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from mixedgrad._record import recorder
-from mixedgrad._record.evaluator import is_repeatable, run_again
+from mixedgrad._record.evaluator import upstream
+from mixedgrad._record.repeating import Purpose, obstacle
 from mixedgrad._rules.node import Dropped, Node
 from mixedgrad._tf.runtime import static_dims
 
 
 @dataclasses.dataclass(eq=False)
 class Checkpoint:
-    around: tuple["Checkpoint", ...]  # Outermost first.
-    nodes: list[Node] = dataclasses.field(default_factory=list)  # With those of the ones inside.
-    wanted: set[int] = dataclasses.field(default_factory=set)  # The keys that are asked of it.
+    """Ops whose results are made again when a rule needs them.
+
+    Attributes:
+        makers: The node that makes each key, in the checkpoints inside this one too.
+        around: The eager checkpoints around it, outermost first.
+        wanted: The keys that eager rules will ask for.
+    """
+
+    makers: dict[int, Node]
+    around: tuple["Checkpoint", ...] = ()
+    wanted: set[int] = dataclasses.field(default_factory=set)
+
+    def to_run(self, keys: Iterable[int], known: Container[int]) -> Collection[Node]:
+        """The nodes that make `keys` from the `known` values and from what was kept."""
+
+        def makers(keys: Iterable[int]) -> Iterator[Node]:
+            return (self.makers[key] for key in keys if key in self.makers and key not in known)
+
+        return upstream(makers(keys), lambda node: makers(node.input_keys))
 
 
 class Forgotten(Dropped):
@@ -34,7 +51,7 @@ class Forgotten(Dropped):
         self.checkpoint = checkpoint
 
 
-class Open:
+class OpenCheckpoints:
     """The checkpoints that one thread is inside."""
 
     def __init__(self) -> None:
@@ -42,11 +59,11 @@ class Open:
         self._made: dict[int, tuple[Checkpoint, ...]] = {}  # The stack when each key was made.
 
     def hear(self, node: Node) -> None:
-        if node.output_keys and is_repeatable(node.type, node.outputs):
+        if node.output_keys and not obstacle([node], Purpose.RECOMPUTE):
             self._made.update(dict.fromkeys(node.output_keys, self.stack))
             light = self.without_values(node, is_saved=False)
             for checkpoint in self.stack:
-                checkpoint.nodes.append(light)
+                checkpoint.makers.update(dict.fromkeys(node.output_keys, light))
 
     def without_values(self, node: Node, *, is_saved: bool = True) -> Node:
         """`is_saved` says that a rule will ask for them."""
@@ -70,27 +87,9 @@ class Open:
 @contextlib.contextmanager
 def checkpoint() -> Iterator[None]:
     outer = recorder.thread.checkpoints
-    inside = recorder.thread.checkpoints = outer or Open()
-    inside.stack += (Checkpoint(inside.stack),)
+    inside = recorder.thread.checkpoints = outer or OpenCheckpoints()
+    inside.stack += (Checkpoint({}, inside.stack),)
     try:
         yield
     finally:
         inside.stack, recorder.thread.checkpoints = inside.stack[:-1], outer
-
-
-def remade(checkpoint: Checkpoint, recall: Callable[[int, Any], tf.Tensor]) -> dict[int, tf.Tensor]:
-    """Its wanted values. `recall` gives those that an enclosing checkpoint made."""
-    needed, last_uses = set(checkpoint.wanted), []
-    for node in reversed(checkpoint.nodes):
-        if not needed.isdisjoint(node.output_keys):
-            last_uses.append((node, set(node.input_keys) - needed))
-            needed.update(node.input_keys)
-    values: dict[int, tf.Tensor] = {}
-    for node, finished in reversed(last_uses):
-        pairs = zip(node.input_keys, node.inputs, strict=True)
-        inputs = [values[key] if key in values else recall(key, x) for key, x in pairs]
-        with tf.device(node.outputs[0].device):
-            values.update(zip(node.output_keys, run_again(node, inputs), strict=True))
-        for key in finished:
-            values.pop(key, None)
-    return {key: values[key] for key in checkpoint.wanted}

@@ -1,18 +1,21 @@
 """Giving a checkpoint's nodes their values back, just before their rules run.
 
 This serves eager records, and the bodies of loops, branches and called functions. A checkpoint in
-the tape's own graph is recomputed by `_recompute`, once the rules have run.
+the tape's own graph is recomputed by a pass, once the rules have run.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._memory.checkpoints import forgetting
+from mixedgrad._dtypes import is_data
+from mixedgrad._memory.checkpoints.forgetting import Checkpoint, Forgotten
 from mixedgrad._record import recorder
-from mixedgrad._record.evaluator import is_data, is_repeatable, uncopied
+from mixedgrad._record.evaluator import evaluate, upstream
+from mixedgrad._record.graph_nodes import plain_nodes
+from mixedgrad._record.repeating import Purpose, obstacle
 from mixedgrad._rules.declared import held_back
 from mixedgrad._rules.node import Node, Step
 from mixedgrad._rules.registry import Saves, entry_for
@@ -29,59 +32,55 @@ class Recall:
 
     def __init__(self, walker: Walker) -> None:
         self._walker = walker
-        self._values: dict[Any, dict[int, tf.Tensor]] = {}
+        self._values: dict[Checkpoint, dict[int, tf.Tensor]] = {}
 
     def restored(self, step: Step, cotangents: Sequence[Adjoint] = ()) -> Step:
         node, checkpoint = step.node, step.node.checkpoint
         if self._values:
             entered = (checkpoint, *getattr(checkpoint, "around", ()))
             self._values = {each: self._values[each] for each in entered if each in self._values}
-        if checkpoint is None:
+        if checkpoint is None or node.type in graphs.CONTAINERS:
             return step
-        if isinstance(checkpoint, forgetting.Checkpoint):
-            inputs = list(map(self._eager, node.input_keys, node.inputs))
-            outputs = list(map(self._eager, node.output_keys, node.outputs))
+        if tf.is_symbolic_tensor(node.outputs[0]):
+            copies = self._copies(node, cotangents)
+            inputs = [copies.get(key_of(x), x) for x in node.inputs]
+            outputs = [copies.get(key_of(y), y) for y in node.outputs]
         else:
-            inputs, outputs = self._in_body(node, cotangents)
+            inputs = list(map(self._value, node.input_keys, node.inputs))
+            outputs = list(map(self._value, node.output_keys, node.outputs))
         node = dataclasses.replace(node, inputs=inputs, outputs=outputs, checkpoint=None)
         return Step(node, step.needs)
 
-    def _eager(self, key: int, value: Any) -> Any:
-        if not isinstance(value, forgetting.Forgotten):
+    def _value(self, key: int, value: Any) -> Any:
+        """An eager checkpoint makes all that is wanted of it at once, and frees the rest."""
+        if not isinstance(value, Forgotten):
             return value
-        if value.checkpoint not in self._values:
+        owner = value.checkpoint
+        values = self._values.setdefault(owner, {})
+        if key not in values:
             with recorder.unrecorded():
-                self._values[value.checkpoint] = forgetting.remade(value.checkpoint, self._eager)
-        tensor = self._values[value.checkpoint][key]
-        recorder.on_remade(key, tensor)
-        return tensor
+                nodes = owner.to_run(sorted(owner.wanted, reverse=True), values)
+                evaluate(nodes, values, outside=self._value, keep=owner.wanted)
+        recorder.on_remade(key, values[key])
+        return values[key]
 
-    def _in_body(self, node: Node, cotangents: Sequence[Adjoint]) -> tuple[Any, Any]:
-        if node.type in graphs.CONTAINERS:
-            return node.inputs, node.outputs
-        wanted = [x.op for x in (*node.inputs, *node.outputs)]
+    def _copies(self, node: Node, cotangents: Sequence[Adjoint]) -> dict[int, tf.Tensor]:
+        """In a graph, each copy is made when it is first needed, and waits for a cotangent."""
+        checkpoint, tensors = node.checkpoint, [*node.inputs, *node.outputs]
         if entry_for(node.type).saves is Saves.SHAPES:
-            wanted = list(filter(_makes_a_shape, wanted))
-        copies = self._values.setdefault(node.checkpoint, {})
-        ops = uncopied(wanted, node.checkpoint, copies)
+            tensors = [x for x in tensors if _makes_a_shape(x.op)]
+        copies = self._values.setdefault(checkpoint, {})
+        nodes = checkpoint.to_run(map(key_of, tensors), copies)
         given = (each.values if isinstance(each, Scaled) else each for each in cotangents)
         gate = [each for each in given if isinstance(each, tf.Tensor) and is_data(each)][:1]
-        read = {key_of(x): x for op in ops for x in op.inputs}
-        kept = {key: x for key, x in read.items() if x.op not in node.checkpoint and is_data(x)}
+        read = {key_of(x): x for each in nodes for x in each.inputs}
+        kept = {key: x for key, x in read.items() if key not in checkpoint.makers and is_data(x)}
         if gate and kept and graphs.under_xla():
-            kept = dict(
-                zip(kept, held_back([*kept.values(), *gate], [], self._walker), strict=False)
-            )
+            held = held_back([*kept.values(), *gate], [], self._walker)
+            kept = dict(zip(kept, held, strict=False))
         with tf.control_dependencies([] if graphs.under_xla() else gate):
-            for op in ops:
-                inputs = [copies.get(key_of(x), kept.get(key_of(x), x)) for x in op.inputs]
-                for old, new in zip(op.outputs, graphs.copy_op(op, inputs), strict=True):
-                    new.set_shape(old.shape)
-                    copies[key_of(old)] = new
-        inputs, outputs = (
-            [copies.get(key_of(x), x) for x in each] for each in (node.inputs, node.outputs)
-        )
-        return inputs, outputs
+            evaluate(nodes, copies, outside=kept.get)
+        return copies
 
 
 def all_restored(steps: Sequence[Step], walker: Walker) -> list[Step]:
@@ -90,24 +89,32 @@ def all_restored(steps: Sequence[Step], walker: Walker) -> list[Step]:
     return [recall.restored(step) for step in reversed(steps)][::-1]
 
 
+def _checkpoint_of(nodes: Iterable[Node]) -> Checkpoint:
+    return Checkpoint({key: node for node in nodes for key in node.output_keys})
+
+
 def with_checkpoints(graph: tf.Graph, nodes: Sequence[Node]) -> list[Node]:
-    """A body's nodes, each with the ops to recompute of the innermost checkpoint around it."""
+    """A body's nodes, each with the innermost checkpoint around it."""
     made = graph.get_operations() if graphs.checkpoints(graph) else []
     groups = [made[span.start : span.stop] for span in graphs.checkpoints(graph)]
     groups += [_inside(node) for node in nodes if _is_stock_checkpoint(node)]
-    around: dict[tf.Operation, frozenset[tf.Operation]] = {}
+    around: dict[tf.Operation, Checkpoint] = {}
     if graphs.is_vectorized(graph) and graphs.under_xla():  # Batching rules compute their axes.
         every = graph.get_operations()
-        around = dict.fromkeys(every, frozenset(filter(_makes_a_shape, every)))
+        around = dict.fromkeys(every, _checkpoint_of(plain_nodes(filter(_makes_a_shape, every))))
     for ops in reversed(groups):
-        again = frozenset(filter(_runs_again, ops))
-        around.update(dict.fromkeys(ops, again))
+        around.update(dict.fromkeys(ops, _checkpoint_of(filter(_runs_again, plain_nodes(ops)))))
     return [
         dataclasses.replace(node, checkpoint=around[node.outputs[0].op])
         if around and node.outputs and node.outputs[0].op in around
         else node
         for node in nodes
     ]
+
+
+def _runs_again(node: Node) -> bool:
+    is_plain = bool(node.inputs) and node.type not in graphs.CONTAINERS
+    return _makes_a_shape(node.op) or (is_plain and not obstacle([node], Purpose.RECOMPUTE))
 
 
 def _makes_a_shape(op: tf.Operation) -> bool:
@@ -122,10 +129,6 @@ def _makes_a_shape(op: tf.Operation) -> bool:
     )
 
 
-def _runs_again(op: tf.Operation) -> bool:
-    return _makes_a_shape(op) or (bool(op.inputs) and is_repeatable(op.type, op.outputs))
-
-
 def _is_stock_checkpoint(node: Node) -> bool:
     """TensorFlow ends one in an op that takes its results, and then its arguments."""
     return (
@@ -135,11 +138,9 @@ def _is_stock_checkpoint(node: Node) -> bool:
 
 def _inside(end: Node) -> list[tf.Operation]:
     assert end.op is not None
-    seen = {x.op for x in list(end.op.inputs)[len(end.inputs) :]}
-    found, pending = [], [x.op for x in end.inputs]
-    while pending:
-        if (op := pending.pop()) not in seen:
-            seen.add(op)
-            found.append(op)
-            pending.extend(x.op for x in op.inputs)
-    return found
+    given = {x.op for x in list(end.op.inputs)[len(end.inputs) :]}
+
+    def makers(op: Any) -> Iterable[tf.Operation]:
+        return (x.op for x in op.inputs if x.op not in given)
+
+    return list(upstream(makers(end), makers))

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._record.evaluator import is_data
+from mixedgrad._dtypes import is_data
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._rules.scaled import Scaled
 from mixedgrad._rules.walker import Visit

@@ -1,12 +1,13 @@
 """Making a traced backward pass read copies of the forward pass's results."""
 
 from collections.abc import Callable, Collection, Container, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from mixedgrad._memory.recompute.backward import Stage
 from mixedgrad._memory.recompute.gates import Gates
-from mixedgrad._record.evaluator import uncopied
+from mixedgrad._record.evaluator import upstream
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._rules.walker import Walker
 from mixedgrad._tf import graphs, rewiring
@@ -27,7 +28,12 @@ def recompute(
         reads = [read for read in stage.reads() if read[2].op in again]
         if not reads:
             continue
-        made = _copy(uncopied([x.op for _, _, x in reads], again, copies), copies, gates)
+
+        def missing(values: Any, again: Any = again) -> list[tf.Operation]:
+            return [x.op for x in values if x.op in again and key_of(x) not in copies]
+
+        ops = upstream(missing(x for _, _, x in reads), lambda op: missing(op.inputs))
+        made = _copy(ops, copies, gates)
         for op, index, tensor in reads:
             rewiring.redirect(op, index, copies[key_of(tensor)])
         stage.ops[:0] = [*made, *_match_selection(stage, again, copies)]

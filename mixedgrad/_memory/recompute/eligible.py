@@ -1,16 +1,14 @@
 """Which of a graph's ops give the same result, and nothing else, if they run a second time."""
 
-import functools
-from collections.abc import Iterable
-from typing import Any
-
 import tensorflow as tf
 
+from mixedgrad._dtypes import is_data
 from mixedgrad._record import recorder
-from mixedgrad._record.evaluator import is_data, is_repeatable
+from mixedgrad._record.graph_nodes import plain_node
 from mixedgrad._record.pruning import carries_adjoint
 from mixedgrad._record.record import Record
-from mixedgrad._rules.registry import entry_for, has_effects
+from mixedgrad._record.repeating import Purpose, obstacle
+from mixedgrad._rules.registry import entry_for
 from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of
 
@@ -24,23 +22,16 @@ class Eligible:
         self._snapshots = [each.snapshot() for each in outer]
         self._watched.update(*(each.watched_in_graphs() for each in outer))
         self._is_recorded = recorder.anyone_is_recording()
-        self._is_unwritten = functools.cache(_is_unwritten)
 
     def __contains__(self, op: tf.Operation) -> bool:
         if not any(map(is_data, op.inputs)):  # Nothing could hold a copy back.
             return False
         if op.type in graphs.CONTAINERS:
             # A copy can't be differentiated: the custom gradients in it know only the original.
-            return not self._is_recorded and self._is_pure(op)
-        if not is_repeatable(op.type, op.outputs):
+            return not (self._is_recorded or obstacle([plain_node(op)], Purpose.RECOMPUTE))
+        if obstacle([plain_node(op)], Purpose.RECOMPUTE):
             return False
         return self._watched.isdisjoint(map(key_of, op.outputs)) and not self._was_hidden(op)
-
-    def _is_pure(self, container: tf.Operation) -> bool:
-        handles = (x.ref() for x in container.inputs if x.dtype == tf.resource)
-        if _writes(container) or "PyFuncStateless" in _types_within(container):
-            return False
-        return all(map(self._is_unwritten, handles))
 
     def _was_hidden(self, op: tf.Operation) -> bool:
         """Whether an open tape takes its result for a constant, as it wouldn't take a copy's."""
@@ -49,17 +40,3 @@ class Eligible:
             and any(carries_adjoint(y) and key_of(y) not in each.tracked for y in op.outputs)
             for each in self._snapshots
         )
-
-
-def _types_within(op: tf.Operation) -> Iterable[str]:
-    if op.type not in graphs.CONTAINERS:
-        return [op.type]
-    return (node.op for node in graphs.nodes_within(op))
-
-
-def _writes(op: tf.Operation) -> bool:
-    return any(map(has_effects, _types_within(op)))
-
-
-def _is_unwritten(handle: Any) -> bool:
-    return not any(map(_writes, handle.deref().consumers()))

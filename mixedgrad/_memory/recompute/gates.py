@@ -4,8 +4,8 @@ from collections.abc import Collection, Container, Sequence
 
 import tensorflow as tf
 
+from mixedgrad._dtypes import is_data
 from mixedgrad._memory.recompute.backward import Stage, is_given
-from mixedgrad._record.evaluator import is_data
 from mixedgrad._rules.declared import held_back
 from mixedgrad._rules.registry import Rerun, entry_for
 from mixedgrad._rules.walker import Walker

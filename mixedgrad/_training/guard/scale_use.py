@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from mixedgrad._record.evaluator import upstream
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._tape.factors import Factors
 from mixedgrad._tape.gradient_tape import GradientCall
@@ -59,15 +60,13 @@ def _sizes(factors: Factors) -> list[float]:
 
 def _ops_behind(tensors: Iterable[Any]) -> set[tf.Operation]:
     """Through the variables that the graph assigns, too."""
-    found: set[tf.Operation] = set()
-    pending = [each.op for each in map(gradients.values_of, tensors) if tf.is_symbolic_tensor(each)]
-    while pending:
-        if (op := pending.pop()) not in found:
-            found.add(op)
-            pending.extend(x.op for x in op.inputs)
-            handles = (y for y in op.outputs if y.dtype == tf.resource)
-            pending.extend(u for y in handles for u in y.consumers() if entry_for(u.type).assigns)
-    return found
+
+    def earlier(op: tf.Operation) -> list[tf.Operation]:
+        users = (user for y in op.outputs if y.dtype == tf.resource for user in y.consumers())
+        return [*(x.op for x in op.inputs), *(u for u in users if entry_for(u.type).assigns)]
+
+    ends = filter(tf.is_symbolic_tensor, map(gradients.values_of, tensors))
+    return set(upstream((each.op for each in ends), earlier))
 
 
 def _readers(ops: Iterable[tf.Operation], handles: set[int]) -> set[str]:
