@@ -2,7 +2,8 @@
 
 # `make test`: the core, the rules, the API, and one test of each feature.
 QUICK = (
-    *("tests/tape/", "tests/record/", "tests/half_kernels/", "test_op_table.py"),
+    *("tests/tape/", "tests/record/", "tests/half_kernels/"),
+    *("test_in_fit_it_sees_both_passes", "test_op_table.py"),
     *("test_composites.py", "test_state.py"),
     *("test_zeros.py", "test_tails.py", "test_called_functions.py"),
     *("test_public_api.py", "test_docs.py", "test_transforms.py", "test_aliases.py"),
@@ -58,4 +59,5 @@ CORE = (
     *("test_a_step_that_only_logs_the_scale", "test_the_polar_factor", "test_called_functions.py"),
     *("test_chunks_train_under_xla", "test_recurrent_layers_in_both_modes[False-float32-LSTM"),
     *("test_a_mask_that_is_drawn_again", "test_the_gradient_through_dropout_has"),
+    "test_a_loop_that_is_copied_after_the_update",
 )

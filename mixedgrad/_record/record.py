@@ -79,6 +79,11 @@ class Record:
         """The position at which recording began, which is 0 in a body that was opened since."""
         return next((span.start for span in self._spans if span.graph is graph), 0)
 
+    def checkpoints(self) -> list[range]:
+        """The positions of those that the current graph has gained since then."""
+        graph = graphs.current_graph()
+        return [span for span in graphs.checkpoints(graph) if span.start >= self.start_in(graph)]
+
     def snapshot(self) -> Snapshot:
         if not self._spans:
             return self._eager

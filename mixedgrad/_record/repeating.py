@@ -34,9 +34,9 @@ def effect_of(op_type: str, op: tf.Operation | None) -> str | None:
 
 
 def _is_stale(op: tf.Operation, until: float) -> bool:
-    """Whether a variable that it reads may be written after it, and before a position."""
+    """Whether a variable that it reads may be written after it, and before the serial `until`."""
     users = (user for x in op.inputs if x.dtype == tf.resource for user in x.consumers())
-    since = (user for user in users if graphs.position(op) < graphs.position(user) < until)
+    since = (user for user in users if graphs.serial(op) < graphs.serial(user) < until)
     return any(effect_of(user.type, user) for user in since)
 
 
@@ -60,7 +60,7 @@ def _can_stand_in(node: Node, until: float) -> bool:
 
 
 def obstacle(nodes: Iterable[Node], purpose: Purpose, until: float = math.inf) -> str | None:
-    """What keeps one of the nodes from running again, by the position `until` in its graph."""
+    """What keeps one of the nodes from running again, before the op with the serial `until`."""
     for node in nodes:
         if (effect := effect_of(node.type, node.op)) is not None:
             return f"{effect}, which has side effects"

@@ -13,7 +13,8 @@ from mixedgrad._dtypes import rounded
 from mixedgrad._flags import require_flags
 from mixedgrad._jacobians.jacobian import Request, jacobians, require_room
 from mixedgrad._jacobians.linearization import Linearization
-from mixedgrad._memory.recompute.recomputation import frugally
+from mixedgrad._memory.choice import passes_for
+from mixedgrad._passes.pipeline import PassRequest
 from mixedgrad._record import explain
 from mixedgrad._record.numerics import Checker
 from mixedgrad._record.record import Record
@@ -236,11 +237,15 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
         zeros = _wants_zeros(unconnected_gradients)
         targets, structure = Structure(target, "target").leaves, Structure(sources)
         cotangents = cotangents_for(targets, output_gradients)
-        run = frugally(self._record, self._activation_memory)
+        passes = passes_for(self._record, self._activation_memory)
+        request = PassRequest(self._record, passes) if passes else None
         linear = self._linearize(targets, structure.leaves)
         listeners = _listeners.get()
         factors = last_factors(linear.steps if listeners else (), (y.key for y in linear.targets))
-        adjoints = run(functools.partial(linear.pull_back_once, cotangents, self._record.declined))
+        visits = None if request is None else request.visits
+        adjoints = linear.pull_back_once(cotangents, self._record.declined, visits)
+        if request is not None:
+            request.submit(adjoints)
         gradients = structure.pack(
             [
                 leaf.zeros()

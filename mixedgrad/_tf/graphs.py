@@ -218,9 +218,9 @@ def overriding_name(node: Any) -> str:
     return node.attr["_gradient_op_type"].s.decode()
 
 
-def position(op: tf.Operation) -> int:
-    """Among its graph's ops, in the order in which they were made."""
-    return op._id - 1
+def serial(op: tf.Operation) -> int:
+    """A number that is larger for an op that its graph gained later."""
+    return op._id
 
 
 def holds_overridden_gradient(op: tf.Operation) -> bool:

@@ -10,7 +10,9 @@ from mixedgrad._tf.private import private
 from mixedgrad._tf.runtime import key_of
 
 private(
-    "tensorflow", "Operation._update_input", "Operation._set_device", "Graph._create_op_internal"
+    "tensorflow",
+    *("Operation._add_control_inputs", "Operation._set_device", "Operation._update_input"),
+    "Graph._create_op_internal",
 )
 
 
@@ -44,12 +46,20 @@ def clone(
     graphs.note_layer(made, graphs.noted_layer(op))
     known = originals(graph)
     for old, new in zip(op.outputs, made.outputs, strict=True):
-        new.set_shape(old.shape)
         if old.dtype in (tf.variant, tf.resource):
             graphs.copy_handle_data(old, new)
         known[key_of(new)] = known.get(key_of(old), key_of(old))
-    note_as_late(graph, [made])
     return made
+
+
+def order_like(copy: tf.Operation, op: tf.Operation, writers: Sequence[tf.Operation]) -> None:
+    """Has `copy` read variables between the same writes as `op`, not after all that exist."""
+    later = [each for each in writers if graphs.serial(each) > graphs.serial(op)]
+    if later:
+        op.graph.experimental_acd_manager.run_independently(copy)
+        copy._add_control_inputs([each for each in writers if each not in later])
+    for writer in later:
+        writer._add_control_inputs([copy])
 
 
 def redirect(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:

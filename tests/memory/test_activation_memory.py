@@ -21,7 +21,7 @@ from tests.support import STOCK_TAPE, assert_close, gradient, mlp, normal, relat
 from tests.training import models
 
 out_of_reach = pytest.mark.filterwarnings("ignore:activation_memory=.* can't be reached")
-FRUGAL = functools.partial(mg.GradientTape, activation_memory=0.01)
+RECOMPUTING = functools.partial(mg.GradientTape, activation_memory=0.01)
 
 
 def step_of(model, share, tape=mg.GradientTape, **options):
@@ -78,7 +78,7 @@ def test_a_mask_that_is_drawn_again_is_the_same_mask(copies, jit_compile):
     dropouts = [layers.Dropout(0.1) for _ in range(12)]
 
     def program(x):
-        with FRUGAL() as tape:
+        with RECOMPUTING() as tape:
             tape.watch(x)
             y = functools.reduce(lambda x, layer: layer(x, training=True), dropouts, x)
         return y, tape.gradient(y, x)
@@ -101,8 +101,8 @@ def test_cheap_ops_go_first():
 
 def test_xla_does_not_merge_the_copies_with_their_originals():
     model, x = mlp(*[16] * 7, activation="relu"), normal(64, 16)
-    plain, frugal = (reading.compiled_products(step_of(model, share), x) for share in (1, 0.6))
-    assert frugal - plain == len(recomputed(step_of(model, 0.6), x)) > 0
+    plain, recomputing = (reading.compiled_products(step_of(model, share), x) for share in (1, 0.6))
+    assert recomputing - plain == len(recomputed(step_of(model, 0.6), x)) > 0
 
 
 @out_of_reach
@@ -125,14 +125,14 @@ def test_positions_made_from_floats_stay_constants_for_xla():
         return x
 
     x = normal(4096)
-    found = tf.function(lambda x: gradient(loss, x, tape=FRUGAL), jit_compile=True)(x)
+    found = tf.function(lambda x: gradient(loss, x, tape=RECOMPUTING), jit_compile=True)(x)
     assert_close(found, gradient(loss, x, tape=STOCK_TAPE), 1e-4)
 
 
 def test_an_eager_tape_says_once_that_it_keeps_everything():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        slopes = [gradient(tf.square, tf.constant(3.0), tape=FRUGAL) for _ in range(2)]
+        slopes = [gradient(tf.square, tf.constant(3.0), tape=RECOMPUTING) for _ in range(2)]
     assert ["keeps every activation" in str(each.message) for each in caught] == [True]
     assert_close(slopes, [6, 6])
 
@@ -182,11 +182,11 @@ def test_fit_changes_weights_statistics_and_seeds_as_the_plain_step_does(
 ):
     x, y = models.batches(1, 16)[0]
     data = tf.data.Dataset.from_tensor_slices((x, y)).batch(17)  # Its batch size is unknown.
-    plain, frugal = (
+    plain, recomputing = (
         change_in_fit(hybrid(policy), share, data, None, jit_compile=jit_compile)
         for share in (1, 0.1)
     )
-    assert max(map(relative_error, frugal, plain)) < limit
+    assert max(map(relative_error, recomputing, plain)) < limit
     assert {"Conv2D", "Softmax", "MaxPool"} <= {op.type for op in copies}
 
 
@@ -234,14 +234,14 @@ def chain(x, length=6):
     "outer", ["ours", "stock", "ours, of a call", "stock, of a call", "a Jacobian"]
 )
 @pytest.mark.parametrize("jit_compile", [False, True])
-def test_a_frugal_backward_pass_can_be_differentiated(outer, jit_compile):
-    inner, x = lambda x: gradient(chain, x, tape=FRUGAL), normal(2, 4)
+def test_a_backward_pass_that_recomputes_can_be_differentiated(outer, jit_compile):
+    inner, x = lambda x: gradient(chain, x, tape=RECOMPUTING), normal(2, 4)
     if "call" in outer:
         inner = tf.function(inner, jit_compile=jit_compile)
 
     def program(x):
         if outer != "a Jacobian":
-            return gradient(inner, x, tape=STOCK_TAPE if "stock" in outer else FRUGAL)
+            return gradient(inner, x, tape=STOCK_TAPE if "stock" in outer else RECOMPUTING)
         with mg.GradientTape() as tape:
             tape.watch(x)
             y = inner(x)
@@ -270,7 +270,7 @@ def test_an_outer_tape_sees_the_copies_as_it_saw_the_originals(case):
 
     x = normal(2, 4)
     found, plain = (
-        tf.function(program, autograph=False)(x, each) for each in (FRUGAL, mg.GradientTape)
+        tf.function(program, autograph=False)(x, each) for each in (RECOMPUTING, mg.GradientTape)
     )
     assert_close(found, plain, rtol=1e-4)
 
@@ -298,18 +298,19 @@ def test_stacked_recurrent_layers_run_again_unless_a_weight_has_changed():
 @out_of_reach
 def test_a_kept_maximum_is_found_among_recomputed_values(monkeypatch):
     """A compiler may round a copy otherwise than its original. Here each copy is 0.1% off."""
-    clone = rewiring.clone
+    clone, off = rewiring.clone, []
 
-    def rounded_otherwise(op, inputs, after=()):
-        return clone(op, [inputs[0] * 1.001] if op.type == "Softsign" else inputs, after)
+    def rounded_otherwise(op, inputs, after):
+        return clone(op, off[-1:] if op.type == "Softsign" else inputs, after)
 
     def loss(x):
+        off.append(x * 1.001)
         return tf.square(tf.reduce_max(tf.nn.softsign(x), 1))
 
     monkeypatch.setattr(rewiring, "clone", rounded_otherwise)
     monkeypatch.setattr(PriceSearch, "cheapest", lambda self, _: only_the_largest(self._problem))
     x = normal(4, 64)
-    found = tf.function(lambda x: gradient(loss, x, tape=FRUGAL))(x)
+    found = tf.function(lambda x: gradient(loss, x, tape=RECOMPUTING))(x)
     assert_close(found, gradient(loss, x, tape=STOCK_TAPE), rtol=0.01)
 
 
@@ -369,6 +370,6 @@ def test_a_stateless_numpy_function_runs_once(inside):
             x = tf.sin(x * tf.stop_gradient(seed))
         return x
 
-    function = tf.function(lambda x: [gradient(network, x, tape=FRUGAL)], autograph=False)
+    function = tf.function(lambda x: [gradient(network, x, tape=RECOMPUTING)], autograph=False)
     function(normal(64, 64))
     assert runs == [1]

@@ -1,68 +1,51 @@
 """Making a traced backward pass read copies of the forward pass's results."""
 
-from collections.abc import Callable, Collection, Container, Sequence
-from typing import Any
+import collections
+from collections.abc import Callable, Container, Iterable, Sequence
 
-import tensorflow as tf
-
-from mixedgrad._memory.recompute.backward import Stage
 from mixedgrad._memory.recompute.gates import Gates
+from mixedgrad._passes.form import Instruction, Stage, Value
+from mixedgrad._passes.program import Program
 from mixedgrad._record.evaluator import upstream
-from mixedgrad._rules.registry import entry_for
-from mixedgrad._rules.walker import Walker
-from mixedgrad._tf import graphs, rewiring
-from mixedgrad._tf.runtime import key_of
 
 
-def recompute(
-    stages: Sequence[Stage], ops_for: Callable[[Stage], Container[tf.Operation]], walker: Walker
+def read_copies(
+    program: Program, stages: Sequence[Stage], ops_for: Callable[[Stage], Container[Instruction]]
 ) -> None:
     """Each stage reads copies of `ops_for(stage)`. An op is copied once, when first needed."""
-    copies: dict[int, tf.Tensor] = {}
-    gates, previous = Gates(stages, walker), None
+    copies: dict[Value, Value] = {}
+    gates = Gates(program, stages)
+    again: Container[Instruction] = ()
+
+    def uncopied(values: Iterable[Value]) -> list[Instruction]:
+        return [x.maker for x in values if x.maker in again and x not in copies]
+
     for stage in stages:
-        if (again := ops_for(stage)) is not previous:
+        if ops_for(stage) is not again:
             gates.start_afresh()
-            previous = again
+            again = ops_for(stage)
         gates.enter(stage)
-        reads = [read for read in stage.reads() if read[2].op in again]
-        if not reads:
-            continue
-
-        def missing(values: Any, again: Any = again) -> list[tf.Operation]:
-            return [x.op for x in values if x.op in again and key_of(x) not in copies]
-
-        ops = upstream(missing(x for _, _, x in reads), lambda op: missing(op.inputs))
-        made = _copy(ops, copies, gates)
-        for op, index, tensor in reads:
-            rewiring.redirect(op, index, copies[key_of(tensor)])
-        stage.ops[:0] = [*made, *_match_selection(stage, again, copies)]
-
-
-def _copy(
-    ops: Collection[tf.Operation], copies: dict[int, tf.Tensor], gates: Gates
-) -> list[tf.Operation]:
-    held = gates.barrier(ops, copies) if ops and graphs.under_xla() else {}
-    after = gates.dependencies() if ops and not graphs.under_xla() else []
-    made = []
-    for op in ops:
-        inputs = [copies.get(key_of(x), held.get(key_of(x), x)) for x in op.inputs]
-        made.append(rewiring.clone(op, inputs, after))
-        copies.update(zip(map(key_of, op.outputs), made[-1].outputs, strict=True))
-    return made
+        reads = [read for read in stage.reads() if read[2].maker in again]
+        ops = upstream(uncopied(x for _, _, x in reads), lambda op: uncopied(op.inputs))
+        held = gates.barrier(ops, copies) if ops and program.under_xla else {}
+        after = gates.dependencies() if ops and not program.under_xla else []
+        made = program.copy(ops, collections.ChainMap(copies, held), after)
+        for old, new in zip(ops, made, strict=True):
+            copies.update(zip(old.outputs, new.outputs, strict=True))
+        for op, index, value in reads:
+            program.redirect(op, index, copies[value])
+        if reads and stage.origin not in again:
+            made += _select_again(program, stage, copies)
+        stage.ops[:0] = made
 
 
-def _match_selection(
-    stage: Stage, again: Container[tf.Operation], copies: dict[int, tf.Tensor]
-) -> list[tf.Operation]:
+def _select_again(program: Program, stage: Stage, copies: dict[Value, Value]) -> list[Instruction]:
     """A kept maximum may equal none of the recomputed values, which a compiler rounds otherwise."""
     origin = stage.origin
-    if origin is None or origin in again or not entry_for(origin.type).selects:
+    if origin is None or not origin.entry.selects or copies.keys().isdisjoint(origin.inputs):
         return []
-    if not any(key_of(x) in copies for x in origin.inputs):
-        return []
-    own = rewiring.clone(origin, [copies.get(key_of(x), x) for x in origin.inputs])
-    for op, index, tensor in list(stage.reads()):
-        if tensor.op is origin:
-            rewiring.redirect(op, index, own.outputs[tensor.value_index])
+    (own,) = program.copy([origin], copies, ())
+    for op, index, value in list(stage.reads()):
+        if value.maker is origin:
+            program.redirect(op, index, own.outputs[value.index])
     return [own]

@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from mixedgrad._notices import warn_once
+from mixedgrad._passes.pipeline import whole_step
 from mixedgrad._tf import keras_internals
 from mixedgrad._training.optimizer import wrapping
 
@@ -36,7 +37,7 @@ def train_step(model: keras.Model, data: Any) -> Any:
         def keep(pairs: Iterable[tuple[Any, Any]]) -> None:
             gradients[:], variables[:] = zip(*pairs, strict=True)
 
-        with keras_internals.shadowed(optimizer, "apply_gradients", keep):
+        with whole_step(), keras_internals.shadowed(optimizer, "apply_gradients", keep):
             return model.train_step(data), gradients
 
     try:

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from mixedgrad._passes.pipeline import whole_step
 from mixedgrad._tf import graphs, keras_internals
 from mixedgrad._tf.distribution import read
 from mixedgrad._tf.runtime import converted, unconverted
@@ -91,6 +92,7 @@ def on_our_tape(model: keras.Model, step: Step) -> Step:
     def train_step(data: Any) -> Any:
         run = step if body is None else converted(body)
         with contextlib.ExitStack() as stack:
+            stack.enter_context(whole_step())
             stack.enter_context(rebinding.on_this_thread())
             stack.enter_context(missing_gradients.explained(model))
             stack.enter_context(inventory.noting_writes(model))

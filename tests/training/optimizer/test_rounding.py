@@ -20,7 +20,7 @@ BUILT_IN = {
 }
 
 
-def frugal(inner, **options):
+def recomputing(inner, **options):
     return mg.LossScaleOptimizer(inner, 1, dynamic=False, master_weights=False, **options)
 
 
@@ -89,7 +89,7 @@ def test_every_optimizer_follows_its_float32_run_on_average(name, jit_compile):
         step = lambda: optimizer.apply(given, weights)
         step = (
             tf.function(step, jit_compile=True, autograph=False)
-            if jit_compile and wrap is frugal
+            if jit_compile and wrap is recomputing
             else step
         )
         for _ in range(10):
@@ -97,7 +97,7 @@ def test_every_optimizer_follows_its_float32_run_on_average(name, jit_compile):
         assert {v.dtype for v in optimizer.variables if len(v.shape)} <= {dtype}
         return [array(each).mean() - 1 for each in weights]
 
-    assert_close(change("bfloat16", frugal), change("float32", lambda each: each), 0.03, 2e-4)
+    assert_close(change("bfloat16", recomputing), change("float32", lambda each: each), 0.03, 2e-4)
 
 
 def test_adam_holds_four_bytes_for_each_parameter():
@@ -109,7 +109,7 @@ def test_adam_holds_four_bytes_for_each_parameter():
 
 def test_slow_averages_decay(run_without_xla):
     weight, inner = ones(4096), optimizers.Adam(0.0, use_ema=True, ema_momentum=0.999)
-    optimizer = frugal(inner)
+    optimizer = recomputing(inner)
     stepped(run_without_xla, optimizer, [weight], [tf.zeros(4096, "bfloat16")], 1)
     _, _, average, _, velocity = inner.variables
     velocity.assign(tf.ones_like(velocity))
@@ -124,7 +124,7 @@ def test_accumulation_clipping_and_constraints(run):
     inner = optimizers.SGD(0.002, gradient_accumulation_steps=4, clipvalue=0.5)
     stepped(
         run,
-        frugal(inner),
+        recomputing(inner),
         [weight, floored],
         [tf.ones(4096, "bfloat16"), tf.ones(8, "bfloat16")],
         16,
@@ -138,7 +138,7 @@ def test_a_sparse_gradient_changes_only_its_rows(run):
     slices = tf.IndexedSlices(
         tf.ones([3, 4096], "bfloat16"), tf.constant([2, 0, 2]), tf.constant([3, 4096])
     )
-    stepped(run, frugal(optimizers.SGD(0.001)), [table], [slices], 1)
+    stepped(run, recomputing(optimizers.SGD(0.001)), [table], [slices], 1)
     assert_close(array(table).mean(1), [0.999, 1, 0.998], 0, 1.5e-4)
     assert (array(table)[1] == 1).all()
 
@@ -148,12 +148,12 @@ def test_several_optimizers_and_float32_weights_beside_bfloat16_ones(run_without
     weights = [ones(4096), ones(4096), ones(2, dtype="float32")]
     first, second = optimizers.SGD(0.001), optimizers.Adam(0.002, use_ema=True)
     inner = optimizers.MultiOptimizer(lambda v: first if v is weights[0] else second)
-    stepped(run_without_xla, frugal(inner), weights, list(map(tf.ones_like, weights)), 2)
+    stepped(run_without_xla, recomputing(inner), weights, list(map(tf.ones_like, weights)), 2)
     assert_close([array(each).mean() for each in weights], [0.998, 0.996, 0.996], 0, 2e-4)
 
 
 def test_float16_is_refused_before_anything_changes():
-    weights, optimizer = [ones(2), ones(2, dtype="float16")], frugal(optimizers.Adam())
+    weights, optimizer = [ones(2), ones(2, dtype="float16")], recomputing(optimizers.Adam())
     with pytest.raises(ValueError, match=r"needs bfloat16.*Received: the float16.*squared.*Use"):
         optimizer.apply(list(map(tf.ones_like, weights)), weights)
     assert not optimizer.inner_optimizer.built
@@ -164,7 +164,7 @@ def test_the_option_is_checked_and_says_when_it_does_nothing():
     with pytest.raises(ValueError, match="Received: master_weights='no'"):
         mg.LossScaleOptimizer(optimizers.Adam(), master_weights="no")
     with pytest.warns(UserWarning, match="saves nothing here.*'bfloat16' policy"):
-        frugal(optimizers.Adam()).build([ones(2, dtype="float32")])
+        recomputing(optimizers.Adam()).build([ones(2, dtype="float32")])
 
 
 def model_with(master_weights=False, **options):

@@ -1,0 +1,88 @@
+"""The form in which a pass sees a traced step. It holds nothing of a TensorFlow graph."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from mixedgrad._rules.registry import Entry, entry_for
+from mixedgrad._rules.walker import Walker
+
+Dims = Sequence[int | None]  # `None` for a length that only a run can tell.
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Value:
+    """Result number `index` of its `maker`."""
+
+    maker: "Instruction"
+    index: int
+    key: int
+    dims: Dims | None
+    dtype: Any
+    saved: tuple[Dims, Any] | None = None  # For a loop's list: the dims and dtype of all its turns.
+
+    @property
+    def is_given(self) -> bool:
+        """Whether it is in memory whatever the step does: an argument, a constant or a weight."""
+        return self.maker.type in ("Const", "Placeholder", "ReadVariableOp")
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Instruction:
+    """One op.
+
+    Attributes:
+        layer: The innermost Keras layer whose call made it on a tape.
+        has_body: Whether it is a loop, a branch or a call.
+        has_effects: Whether it, or an op in its body, may change a variable or other state.
+        terms: For a product, the lengths of the axes that each of its sums runs over.
+    """
+
+    type: str
+    layer: Any
+    has_body: bool
+    has_effects: bool
+    terms: Dims | None
+    inputs: list[Value] = dataclasses.field(default_factory=list, repr=False)
+    outputs: list[Value] = dataclasses.field(default_factory=list, repr=False)
+
+    @property
+    def entry(self) -> Entry:
+        return entry_for(self.type)
+
+    @property
+    def variables(self) -> list[Value]:
+        """Those that it reads, or if it has effects, may write."""
+        return [x for x in self.inputs if x.dtype == "resource"]
+
+
+@dataclasses.dataclass
+class Stage:
+    """The backward ops that one forward op's rule made, and that a gradient needs."""
+
+    origin: Instruction | None  # The forward op, unless it is in another graph.
+    cotangent: Value | None
+    ops: list[Instruction]
+
+    def reads(self) -> Iterator[tuple[Instruction, int, Value]]:
+        for op in self.ops:
+            if not op.entry.shape_only:
+                yield from ((op, index, x) for index, x in enumerate(op.inputs))
+
+
+@dataclasses.dataclass(frozen=True)
+class Gradient:
+    """One call of `gradient` in a program.
+
+    Attributes:
+        forward: The ops from the tape's opening to that call, each after those that it reads.
+        stages: The backward pass, in order.
+        checkpoints: The positions of the ops in each checkpoint by hand, in the order of its end.
+        may_repeat: Whether a copy of an op would do for the backward pass, and for any open tape.
+    """
+
+    forward: list[Instruction]
+    stages: list[Stage]
+    checkpoints: list[range]
+    may_repeat: Callable[[Instruction], bool]
+    walker: Walker

@@ -1,0 +1,47 @@
+"""The sizes of a program's values, where only a run can tell some of their lengths."""
+
+import math
+
+from mixedgrad._passes.form import Instruction, Value
+from mixedgrad._rules.registry import Rerun
+from mixedgrad._shapes import estimated_size
+
+_BATCH = 32  # Keras's default batch size.
+
+
+class Sizes:
+    """Follows ops in order. What matters is how sizes compare, so one guess is carried onward."""
+
+    def __init__(self) -> None:
+        self._elements: dict[Value, float] = {}
+
+    def elements(self, value: Value) -> float:
+        if value in self._elements:
+            return self._elements[value]
+        return estimated_size([value.dims[0] or _BATCH, *value.dims[1:]] if value.dims else ())
+
+    def bytes(self, value: Value) -> float:
+        if value.saved is not None:
+            (turns, batch, *dims), dtype = value.saved
+            return estimated_size([turns, batch or _BATCH, *dims]) * dtype.size
+        is_handle = value.dtype.name in ("resource", "variant")
+        return 0 if is_handle else self.elements(value) * value.dtype.size
+
+    def follow(self, op: Instruction) -> None:
+        for output in op.outputs:
+            if op.inputs and (output.dims is None or None in output.dims):
+                self._elements[output] = self._inferred(op, output)
+
+    def _inferred(self, op: Instruction, output: Value) -> float:
+        dims = output.dims
+        if op.entry.rerun is Rerun.VIEW:
+            return self.elements(op.inputs[output.index])
+        if dims is None:
+            return max(map(self.elements, op.inputs))
+        # The product of the unknown lengths, in each input that has as many.
+        unknown = [
+            self.elements(x) / math.prod(filter(None, x.dims))
+            for x in op.inputs
+            if x.dims and x.dims.count(None) == dims.count(None)
+        ]
+        return max(unknown) * math.prod(filter(None, dims)) if unknown else self.elements(output)
