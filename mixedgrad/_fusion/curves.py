@@ -9,7 +9,7 @@ its slope is finite and modest at every one of them.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,9 @@ import tensorflow as tf
 from mixedgrad._dtypes import HALF, cast, widen
 from mixedgrad._half_kernels import scaling
 from mixedgrad._half_kernels.carrying import has_room
+from mixedgrad._record.chains import Chains
 from mixedgrad._rules.declared import declared, stored
-from mixedgrad._rules.node import Node
+from mixedgrad._rules.node import Node, Step
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import guarded, guarded_both_ways
 from mixedgrad._rules.registry import entry_for, register
@@ -80,48 +81,29 @@ def _chained(slope: Any, point: Point, inner: tf.Tensor) -> tf.Tensor:
     return factor(inner) if callable(factor) else guarded(factor, inner)
 
 
-class Finder:
-    """Follows a graph's nodes in order, and notes which results are curves of which tensor.
+def fused(
+    chains: Chains[Curve], number_in: Callable[[tf.Tensor], float | None], step: Step
+) -> Step | None:
+    """A step that takes this one's cotangent straight to the curve's input, if that pays."""
+    node, part = step.node, entry_for(step.node.type).curve
+    if part is None or not tf.is_symbolic_tensor(node.outputs[0]):
+        return None
+    if node.outputs[0].dtype not in HALF or any(step.needs[len(part.slopes) :]):
+        return None
 
-    `number_in` gives the value of a scalar that is a constant to every tape.
-    """
-
-    def __init__(
-        self, sources: Container[int], number_in: Callable[[tf.Tensor], float | None]
-    ) -> None:
-        self._sources, self._number_in = sources, number_in
-        self._found: dict[int, tuple[Curve, int, tf.Tensor]] = {}
-
-    def fused(self, node: Node, needs: Sequence[bool]) -> tuple[Node, list[bool]] | None:
-        """A node that takes this one's cotangent straight to the curve's input, if that pays."""
-        part = entry_for(node.type).curve
-        if part is None or not tf.is_symbolic_tensor(node.outputs[0]):
-            return None
-        if node.outputs[0].dtype not in HALF or any(needs[len(part.slopes) :]):
-            return None
-        operands: list[Curve | float] = []
-        roots = {}
-        for key, tensor, needed in zip(node.input_keys, node.inputs, needs, strict=True):
-            if needed:
-                curve, root, start = self._found.get(key, (Curve(), key, tensor))
-                roots[root] = start
-                operands.append(curve)
-            elif (number := self._number_in(tensor)) is not None:
-                operands.append(number)
-            else:
-                return None
-        inner = [each for each in operands if isinstance(each, Curve)]
+    def extend(given: list[Curve | None]) -> Curve | None:
+        operands: Any = tuple(c or number_in(x) for c, x in zip(given, node.inputs, strict=True))
+        inner = list(filter(None, given))
         length = 1 + sum(each.length for each in inner)
-        if len(roots) != 1 or length > _MOST_OPS:
-            return None
         costly = part.costly or any(each.costly for each in inner)
-        curve, ((root, start),) = Curve(node.type, tuple(operands), length, costly), roots.items()
-        if node.output_keys[0] not in self._sources:  # Nothing may bypass a source.
-            self._found[node.output_keys[0]] = curve, root, start
-        if not (costly and _is_gentle(curve, start.dtype)):
-            return None
-        whole = Node("Curve", [root], node.output_keys, [start], node.outputs, attrs=(curve,))
-        return dataclasses.replace(whole, layer=node.layer), [True]
+        fits = None not in operands and length <= _MOST_OPS
+        return Curve(node.type, operands, length, costly) if fits else None
+
+    link = chains.follow(step, Curve(), extend)
+    if link is None or not (link.function.costly and _is_gentle(link.function, link.base.dtype)):
+        return None
+    whole = Node("Curve", [link.key], node.output_keys, [link.base], node.outputs, (link.function,))
+    return Step(dataclasses.replace(whole, layer=node.layer), [True])
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,26 +1,26 @@
 """Giving activations and norms one rule each, on the accelerator's path in a graph."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator
 
 import tensorflow as tf
 
 from mixedgrad._fusion import curves, norm_finder
 from mixedgrad._half_kernels.kernel_choice import kernels_for
-from mixedgrad._rules.node import Node
+from mixedgrad._record.chains import Chains
+from mixedgrad._rules.node import Step
 from mixedgrad._rules.walker import Options
 from mixedgrad._tf import xla
 
-_Step = tuple[Node, Sequence[bool]]
-
 
 def fused(
-    steps: Iterable[_Step],
+    steps: Iterable[Step],
     sources: Container[int],
     options: Options,
     is_watched: Callable[[tf.Tensor], bool],
-) -> Iterator[_Step]:
+) -> Iterator[Step]:
     """The steps, with the last op of each activation or norm standing for all of its ops.
 
     The others stay, for any use of their results elsewhere. With none, they get no cotangent.
@@ -32,12 +32,15 @@ def fused(
         is_plain = value is not None and math.isfinite(value) and not is_watched(tensor)
         return float(value) if is_plain else None  # type: ignore[arg-type]
 
-    finders = [curves.Finder(sources, number_in).fused]
+    finders: list[Callable[[Step], Step | None]] = [
+        functools.partial(curves.fused, Chains(sources), number_in)
+    ]
     if xla.is_available():
-        finders.append(norm_finder.Finder(sources, number_in).fused)
+        finders.append(norm_finder.NormFinder(sources, number_in).fused)
     for step in steps:
-        found = [each for finder in finders if (each := finder(*step))]
-        if found and kernels_for(step[0], options) != "float32":
-            yield dataclasses.replace(found[0][0], checkpoint=step[0].checkpoint), found[0][1]
+        found = [each for finder in finders if (each := finder(step))]
+        if found and kernels_for(step.node, options) != "float32":
+            node, needs = found[0]
+            yield Step(dataclasses.replace(node, checkpoint=step.node.checkpoint), needs)
         else:
             yield step

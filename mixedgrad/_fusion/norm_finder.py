@@ -16,7 +16,7 @@ import tensorflow as tf
 from mixedgrad._dtypes import HALF
 from mixedgrad._fusion.polynomials import Polynomial
 from mixedgrad._rules.broadcasting import broadcast_axes
-from mixedgrad._rules.node import Node
+from mixedgrad._rules.node import Node, Step
 from mixedgrad._shapes import estimated_size
 from mixedgrad._tf.runtime import key_of, static_dims
 
@@ -85,7 +85,7 @@ class _Formula:
         return self.reduced and not self.parameters
 
 
-class Finder:
+class NormFinder:
     """Follows a graph's nodes in order, and notes which of them finish a normalization.
 
     `number_in` gives the value of a scalar that is a constant to every tape.
@@ -97,10 +97,11 @@ class Finder:
         self._sources, self._number_in = sources, number_in
         self._formulas: dict[int, _Formula] = {}
         self._live: set[int] = set()
-        self._finished: dict[int, tuple[Node, list[bool]]] = {}
+        self._finished: dict[int, Step] = {}
 
-    def fused(self, node: Node, needs: Sequence[bool]) -> tuple[Node, list[bool]] | None:
-        """A node that takes this one's cotangent straight to the input, the scale and the shift."""
+    def fused(self, step: Step) -> Step | None:
+        """A step that takes this one's cotangent straight to the input, the scale and the shift."""
+        node, needs = step
         if node.op is None or not node.outputs:
             return None
         if node.outputs[0].dtype != tf.float32:
@@ -117,11 +118,11 @@ class Finder:
         norm, inputs = found
         keys, tensors = [each.key for each in inputs], [each.tensor for each in inputs]
         wanted = [i not in (1, norm.mean) and key in self._live for i, key in enumerate(keys)]
-        step = Node("Norm", keys, node.output_keys, tensors, node.outputs, attrs=(norm,)), wanted
+        step = Step(Node("Norm", keys, node.output_keys, tensors, node.outputs, (norm,)), wanted)
         self._finished[node.output_keys[0]] = step
         return step
 
-    def _rectified(self, node: Node) -> tuple[Node, list[bool]] | None:
+    def _rectified(self, node: Node) -> Step | None:
         """The same for a ReLU of a norm's half result."""
         if node.type not in ("Cast", "Identity", "Relu") or node.outputs[0].dtype not in HALF:
             return None
@@ -134,7 +135,7 @@ class Finder:
         norm, wanted = self._finished[key]
         attrs = (dataclasses.replace(norm.attrs[0], rectified=True),)
         keys = norm.input_keys, node.output_keys
-        return Node("Norm", *keys, norm.inputs, node.outputs, attrs=attrs), wanted
+        return Step(Node("Norm", *keys, norm.inputs, node.outputs, attrs), wanted)
 
     def _behind(self, key: int, tensor: tf.Tensor) -> _Formula | None:
         if not tf.is_symbolic_tensor(tensor) or tensor.op.type != "StopGradient":

@@ -60,8 +60,7 @@ class Walk:
         memory = recall.Recall(self)
         # `check_numerics` names the op that failed, so it needs them one by one.
         if self.options.kernels != "float32" and not self.checker and not tf.executing_eagerly():
-            fused = fusing.fused(steps, found, self.options, recorder.tracking_test())
-            steps[:] = itertools.starmap(Step, fused)
+            steps[:] = fusing.fused(steps, found, self.options, recorder.tracking_test())
         for key, cotangent in seeds:
             if cotangent is not None:
                 adjoints.add(key, cotangent)

@@ -3,19 +3,20 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from mixedgrad._dtypes import wide_dtype
 from mixedgrad._jacobians.linearization import Linearization
 from mixedgrad._record.recorder import anyone_is_recording
-from mixedgrad._shapes import as_vector, join, shape_of
+from mixedgrad._shapes import as_vector, join, shape_of, size_of
 from mixedgrad._taylor.propagation import coefficients
 from mixedgrad._taylor.series import Basis
 from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of, stock_tape_is_recording
 from mixedgrad._vectorize.batching import Rows
-from mixedgrad._vectorize.chunks import DEFAULT_MAX_BYTES, announce_loop
+from mixedgrad._vectorize.chunks import DEFAULT_MAX_BYTES, announce_loop, in_chunks
 from mixedgrad._vectorize.row_program import NotVectorizableError, RowProgram
 from mixedgrad._vectorize.row_runner import run_batched
 
@@ -92,34 +93,31 @@ class Directions:
         if stock_tape_is_recording() or (has_loops and anyone_is_recording()):
             most = self.count
         try:
-            results = self._in_chunks(vectorized, most)
+            results = self._in_turns(vectorized, most, summed=summed)
         except NotVectorizableError as reason:
             announce_loop(reason)
-            results = self._in_chunks(alone, 1)
+            results = self._in_turns(alone, 1, summed=summed)
         slopes, curves = (_rows_last(each[:, : self.count]) for each in results)
         return slopes, tf.reduce_sum(curves, -1) if summed else curves
 
-    def _in_chunks(self, chunk: Callable[..., list[tf.Tensor]], most: int) -> list[tf.Tensor]:
+    def _in_turns(self, chunk: Callable[..., list[tf.Tensor]], most: int, *, summed: bool) -> Any:
+        """A sum can't take an overlapping last chunk, so each turn's results count as one row."""
         turns = math.ceil(self.count / most)
         if turns == 1:
             return chunk(0, self.count)
         size, (target,) = math.ceil(self.count / turns), self.linear.targets
+        shape, counts = shape_of(target.tensor), (size, 1 if summed else size)
 
-        @tf.autograph.experimental.do_not_convert  # `map_fn` would convert it.
-        def turn(start: tf.Tensor) -> list[tf.Tensor]:
+        def pieces(turn: tf.Tensor, _: int) -> list[tf.Tensor | None]:
             graph = graphs.current_graph()
-            first, results = graph.num_operations(), chunk(start, size)
+            first, results = graph.num_operations(), chunk(turn * size, size)
             # Or a tape around this would keep the values of every turn.
             graphs.checkpoints(graph).append(range(first, graph.num_operations()))
-            return [Rows(each, 1).along(0) for each in results]
+            return [tf.reshape(Rows(each, 1).along(0), [1, 1, -1]) for each in results]
 
-        dtypes = [wide_dtype(target.dtype)] * 2
-        starts = tf.constant(list(range(0, self.count, size)))
-        stacks = tf.map_fn(turn, starts, fn_output_signature=dtypes, parallel_iterations=1)
-        shapes = (
-            as_vector(join([turns * each.shape[1]], shape_of(target.tensor))) for each in stacks
-        )
-        return [Rows(each).along(1) for each in map(tf.reshape, stacks, shapes)]
+        layouts = [(1, count * size_of(shape), wide_dtype(target.dtype)) for count in counts]
+        flat = zip(in_chunks(pieces, layouts, turns, 1), counts, strict=True)
+        return [Rows(tf.reshape(x, as_vector(join([turns * n], shape)))).along(1) for x, n in flat]
 
 
 def _rows_last(tensor: tf.Tensor) -> tf.Tensor:

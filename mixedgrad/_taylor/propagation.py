@@ -22,7 +22,7 @@ from mixedgrad._rules.products import guarded_both_ways
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._rules.walker import NoForwardModeError, Walker
 from mixedgrad._taylor import series_rules
-from mixedgrad._taylor.chain_series import Chains
+from mixedgrad._taylor.chain_series import ChainSeries
 from mixedgrad._taylor.series import Basis, Series, Term, constant, times, total
 from mixedgrad._tf import graphs, rewiring
 from mixedgrad._tf.runtime import key_of
@@ -55,7 +55,7 @@ def expand(
         LookupError: An op has no derivative of some order.
     """
     known = dict(seeds)
-    chains = Chains(basis, known)
+    chains = ChainSeries(basis, known)
     for step in steps:
         through = functools.partial(_through, walker, step=step, lazily=lazily)
         if not walker.options.past_steep_op and forward_mode.is_steep(step):
