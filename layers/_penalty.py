@@ -142,11 +142,8 @@ class Penalty(Wrapper):
     ) -> Any:
         kwargs |= call_options or {}
         if keras_internals.in_symbolic_scope() or not training:
-            if (
-                training is None
-                and rebinding.in_training_step()
-                and not keras_internals.in_symbolic_scope()
-            ):
+            in_a_step = rebinding.OUR_TAPE.on_this_thread.value
+            if training is None and in_a_step and not keras_internals.in_symbolic_scope():
                 warn_once(
                     f"The penalty '{self.name}' adds nothing, because it isn't told that this is "
                     "training. Give the model's call() a `training` argument."

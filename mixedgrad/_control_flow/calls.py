@@ -54,14 +54,22 @@ class _FunctionPullback:
 def _wrap_signature(original: Callable[..., Any]) -> Callable[..., Any]:
     def shape_and_dtype(tensor: tf.Tensor) -> tuple[tf.TensorShape, tf.DType]:
         shape, dtype = original(tensor)
-        pullback = lending.lent_pullback()
+        pullback = lending.LENT.value
         wide = isinstance(pullback, _FunctionPullback) and pullback.wide
         return shape, wide_dtype(dtype) if wide else dtype
 
     return shape_and_dtype
 
 
-_wide_signatures = runtime.patch_cotangent_signature(_wrap_signature)
+@contextlib.contextmanager
+def _building(pullback: _FunctionPullback) -> Iterator[None]:
+    with (
+        runtime.patch_cotangent_signature(_wrap_signature),
+        contextlib.ExitStack() as undo,
+        lending.UNDO.set(undo),
+        lending.differentiated_by(pullback),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -70,7 +78,7 @@ def prepared_for_our_walk(function: Any, walker: Walker, needs: Sequence[bool]) 
     # A stock tape that records the same call will feed the same backward function.
     wide = not runtime.stock_tape_is_recording()
     pullback = _FunctionPullback(walker, tuple(need or not wide for need in needs), wide)
-    with _wide_signatures, lending.building_a_call(), lending.differentiated_by(pullback):
+    with _building(pullback):
         yield graphs.twin_function(function, pullback.key)
 
 
@@ -103,7 +111,7 @@ def _call_in_graph(op: Op, *cotangents: Adjoint) -> Any:
         for cotangent, output in zip(given, call.outputs, strict=True)
     ]
     pullback = _FunctionPullback(op.walker, tuple(op.needs), wide=True)
-    with _wide_signatures, lending.building_a_call(), lending.differentiated_by(pullback):
+    with _building(pullback):
         return graphs.twin_call_gradient(call, pullback.key)(call, *seeds)
 
 

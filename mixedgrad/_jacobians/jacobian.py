@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import numbers
 import os
 import pathlib
@@ -127,13 +128,19 @@ def _in_best_mode(linear: Linearization, request: Request) -> Sequence[tf.Tensor
     compute = _eagerly if tf.executing_eagerly() else _shaped
     if request.mode != "auto":
         return compute(linear, request)
-    if modes.forward_is_best(linear, per_example=request.per_example):
-        # A device may lack a kernel for an op in float32, or on many rows.
-        with contextlib.suppress(tf.errors.OpError):
-            results = compute(linear, dataclasses.replace(request, mode="forward if valid"))
-            if modes.can_stand_for_reverse(results):
-                return results
-    return compute(linear, dataclasses.replace(request, mode="reverse"))
+    in_reverse = functools.partial(compute, linear, dataclasses.replace(request, mode="reverse"))
+    if not modes.forward_is_best(linear, per_example=request.per_example):
+        return in_reverse()
+    try:
+        results = compute(linear, request)
+        if not tf.executing_eagerly() or modes.is_finite(results):  # A graph's can't be looked at.
+            return results
+        reason = "it holds an inf or NaN, which forward mode may put elsewhere"
+    except tf.errors.OpError as error:  # A device may lack a kernel, in float32 or for many rows.
+        reason = f"forward mode raised {type(error).__name__}"
+    results = in_reverse()
+    modes.announce_reverse(reason)
+    return results
 
 
 def _as_it_is_now(source: Leaf) -> Leaf:

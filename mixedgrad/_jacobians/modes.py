@@ -1,6 +1,5 @@
 """Reverse and forward mode, and the choice between them."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -11,6 +10,7 @@ from mixedgrad._dtypes import cast, wide_dtype
 from mixedgrad._jacobians import forward_mode, independence
 from mixedgrad._jacobians.linearization import Linearization
 from mixedgrad._jacobians.sweeps import Limits, Sweep
+from mixedgrad._notices import warn_once
 from mixedgrad._record.pruning import flattened
 from mixedgrad._rules.node import Step
 from mixedgrad._rules.walker import NoForwardModeError
@@ -61,13 +61,17 @@ def _by_all_sources(linear: Linearization, push: Callable[..., Results], limits:
     return [cast(piece, x.dtype) for piece, x in zip(pieces, linear.sources, strict=True)]
 
 
-def _forward(linear: Linearization, limits: Limits, *, per_example: bool) -> Results:
+def _why_invalid(linear: Linearization, *, per_example: bool) -> str | None:
+    """Why forward mode would give other values than reverse mode."""
     (target,), source = linear.targets, linear.sources[0]
     if any(leaf.dtype.is_complex for leaf in (target, *linear.sources)):
-        raise NoForwardModeError("the source or the target is complex")
+        return "the source or the target is complex"
     where = per_example and independence.interaction(linear.steps, target.key, source.key)
-    if where and source.shape[0] != 1:
-        raise NoForwardModeError(f"examples may interact at {where}")
+    return f"examples may interact at {where}" if where and source.shape[0] != 1 else None
+
+
+def _forward(linear: Linearization, limits: Limits, *, per_example: bool) -> Results:
+    (target,), source = linear.targets, linear.sources[0]
 
     def push_forward(*tangents: tf.Tensor) -> Results:
         (pushed,) = linear.push_forward(*tangents)
@@ -85,15 +89,19 @@ def _forward(linear: Linearization, limits: Limits, *, per_example: bool) -> Res
     ).run(limits)
 
 
+def announce_reverse(reason: str) -> None:
+    warn_once(
+        f"mixedgrad computes a Jacobian in reverse mode, which is slower here, because {reason}. "
+        "Pass mode='reverse' to go there at once."
+    )
+
+
 def in_mode(linear: Linearization, mode: str, limits: Limits, *, per_example: bool) -> Results:
-    """Each source's Jacobian as `Sweep` lays it out. "forward if valid" falls back to reverse."""
-    if mode == "forward if valid":
-        # If something is amiss beyond forward mode, reverse mode will raise it again.
-        with contextlib.suppress(LookupError, NotImplementedError, TypeError, ValueError):
-            if forward_mode.without_rule(linear.steps) is None:
-                return _forward(linear, limits, per_example=per_example)
-    elif mode == "forward":
+    """Each source's Jacobian as `Sweep` lays it out. "auto" is forward mode where it is valid."""
+    if mode == "forward":
         try:
+            if (invalid := _why_invalid(linear, per_example=per_example)) is not None:
+                raise NoForwardModeError(invalid)
             return _forward(linear, limits, per_example=per_example)
         except (NoForwardModeError, LookupError) as reason:
             raise RefusedError(
@@ -101,10 +109,18 @@ def in_mode(linear: Linearization, mode: str, limits: Limits, *, per_example: bo
                 f"and, in batch_jacobian, independent examples. Received: {reason}. "
                 "Use mode='reverse' or 'auto'."
             ) from reason
+    try:
+        has_rules = mode == "auto" and forward_mode.without_rule(linear.steps) is None
+        if has_rules and _why_invalid(linear, per_example=per_example) is None:
+            return _forward(linear, limits, per_example=per_example)
+    except (LookupError, NotImplementedError, TypeError, ValueError) as error:
+        results = _reverse(linear, limits, per_example=per_example)  # It may fail in the same way.
+        announce_reverse(f"forward mode raised {error!r:.200}")
+        return results
     return _reverse(linear, limits, per_example=per_example)
 
 
-def _is_finite(values: Results) -> bool:
+def is_finite(values: Results) -> bool:
     return all(each is None or np.isfinite(each.numpy()).all() for each in values)
 
 
@@ -118,7 +134,7 @@ def _has_finite_slopes(linear: Linearization, step: Step) -> bool:
         )
     }
     try:
-        return _is_finite(forward_mode.by_rules(linear.walk, [step], seeds, node.output_keys))
+        return is_finite(forward_mode.by_rules(linear.walk, [step], seeds, node.output_keys))
     except LookupError:
         return False
 
@@ -138,8 +154,3 @@ def forward_is_best(linear: Linearization, *, per_example: bool) -> bool:
         step.node.op is None and tf.executing_eagerly() and _has_finite_slopes(linear, step)
         for step in filter(forward_mode.is_steep, flattened(linear.steps))
     )
-
-
-def can_stand_for_reverse(results: Results) -> bool:
-    """An eager result with an inf or a NaN is computed again. A graph's can't be looked at."""
-    return not tf.executing_eagerly() or _is_finite(results)

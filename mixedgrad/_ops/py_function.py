@@ -78,7 +78,7 @@ def _remembering(op: Op) -> _Remembered:
     if isinstance(body, _Remembered):
         return body
     remembered = _Remembered(body, [output.dtype for output in op.outputs], op.walker)
-    undo = lending.until_the_call_is_built()
+    undo = lending.UNDO.value
     if undo is None:
         composites.replace_host_body(op.node.op, remembered)
     else:

@@ -1,6 +1,7 @@
 """What one tape has seen."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -28,6 +29,7 @@ class Record:
         self.walker, self.checker = walker, checker
         self.persistent, self.watch_accessed = persistent, watch_accessed
         self.eager = True
+        self.patches: Any = None  # Those that it holds while it is open.
         self.began_stopped = False
         self.nodes: list[Node] = []
         # If it is set to a list: every eager op with all its values, watched or not.

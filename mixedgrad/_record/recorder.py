@@ -21,15 +21,15 @@ from mixedgrad._tf.runtime import key_of, static_dims
 _COPIES = frozenset({"ReadVariableOp", "captured_value"})
 
 
-class _Thread(threading.local):
+class _Recording(threading.local):
     def __init__(self) -> None:
         self.records: list[Record] = []
         self.calling: Any = None  # The `tf.function` that is about to announce its call.
-        self.hooks = contextlib.ExitStack()
+        self.callback: Any = None  # By which TensorFlow tells this thread of each op.
         self.checkpoints: Any = None  # Inside an eager checkpoint: what drops the values.
 
 
-thread = _Thread()
+thread = _Recording()
 
 
 def we_are_recording() -> bool:

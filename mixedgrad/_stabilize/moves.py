@@ -8,7 +8,6 @@ caller was moved too.
 import contextlib
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,8 +15,10 @@ import keras
 import tensorflow as tf
 
 from mixedgrad._dtypes import HALF
+from mixedgrad._scoped import Scoped
 from mixedgrad._stabilize import constants
 from mixedgrad._tf import keras_internals, keras_layers
+from mixedgrad._tf.patches import Lease
 
 Observer = Callable[[keras.Layer, Callable[[], Any]], Any]
 
@@ -30,17 +31,14 @@ class Move:
     wide_alone: bool = False  # Whether the others stay wide when no layer is the caller.
 
 
-class _Thread(threading.local):
-    observer: Observer | None = None
-
-
-_thread = _Thread()
+_observer = Scoped[Observer | None](None)
 
 
 class _Moved(NamedTuple):
     how: Move
     policy: Any
     constants: list[str]
+    lease: Lease | None  # The patches that it needs, which end with the last move that has them.
 
 
 def move_of(layer: keras.Layer | None) -> Move | None:
@@ -48,8 +46,8 @@ def move_of(layer: keras.Layer | None) -> Move | None:
     return moved and moved.how
 
 
-def move(layer: keras.Layer, how: Move) -> Callable[[], None]:
-    """Returns the way back. It takes effect only while `CALLS` is held."""
+def move(layer: keras.Layer, how: Move, lease: Lease | None = None) -> Callable[[], None]:
+    """Returns the way back. Without a lease, it takes effect only while `CALLS` is held."""
     before, policy = vars(layer).get(_ATTRIBUTE), layer.dtype_policy
     exact, wide = constants.unrounded(layer), keras_layers.widened(policy)
     rounded = {name: vars(layer)[name] for name in exact}
@@ -58,8 +56,9 @@ def move(layer: keras.Layer, how: Move) -> Callable[[], None]:
         vars(layer).update(rounded, **{_ATTRIBUTE: before})
         keras_layers.set_policy(layer, policy)
 
+    lease = lease or (before and before.lease)
     widened = [*exact, *(before.constants if before else ())]
-    vars(layer).update(exact, **{_ATTRIBUTE: _Moved(how, wide, widened)})
+    vars(layer).update(exact, **{_ATTRIBUTE: _Moved(how, wide, widened, lease)})
     keras_layers.set_policy(layer, wide)
     return undo
 
@@ -123,7 +122,7 @@ def _wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         follow_policy(layer)
         if move_of(layer) or move_of(keras_internals.running_layer()):
             args, kwargs = _with_masked_inputs_cast(layer, (args, kwargs))
-        if _thread.observer is None or not tf.executing_eagerly():
+        if (observer := _observer.value) is None or not tf.executing_eagerly():
             return _handed_over(layer, original(layer, *args, **kwargs))
         rewind = keras_layers.bookmark((args, kwargs))
 
@@ -131,7 +130,7 @@ def _wrap(original: Callable[..., Any]) -> Callable[..., Any]:
             rewind()
             return original(layer, *args, **kwargs)
 
-        return _handed_over(layer, _thread.observer(layer, run))
+        return _handed_over(layer, observer(layer, run))
 
     return call
 
@@ -142,9 +141,5 @@ CALLS = keras_layers.patch_layer_calls(_wrap)
 @contextlib.contextmanager
 def observed_by(observer: Observer) -> Iterator[None]:
     """Gives `observer` each eager call of a layer on this thread, to run as often as it likes."""
-    before, _thread.observer = _thread.observer, observer
-    try:
-        with CALLS:
-            yield
-    finally:
-        _thread.observer = before
+    with _observer.set(observer), CALLS:
+        yield

@@ -17,6 +17,7 @@ from mixedgrad import _routes
 from mixedgrad._stabilize import moves
 from mixedgrad._stabilize.findings import path_of
 from mixedgrad._tf import keras_internals, keras_layers
+from mixedgrad._tf.patches import Lease
 
 _FORMAT = 1
 
@@ -83,7 +84,7 @@ class Stabilized:
             )
         _require_whole(config)
         model = keras.saving.deserialize_keras_object(config["model"])
-        honour_moves()
+        patches = lease()
         for entry in config["moves"]:
             layer = _routes.follow(model, entry["route"])
             if layer is None:
@@ -93,7 +94,8 @@ class Stabilized:
                     stacklevel=2,
                 )
             else:
-                moves.move(layer, moves.Move(frozenset(entry["kept"]), entry["wide_alone"]))
+                how = moves.Move(frozenset(entry["kept"]), entry["wide_alone"])
+                moves.move(layer, how, patches)
         warn_in_presets(model)
         return model
 
@@ -124,9 +126,7 @@ def _wrap(original: Callable[..., Any]) -> Callable[..., Any]:
     return serialize
 
 
-@functools.cache
-def honour_moves() -> None:
-    """From now on, since a moved layer may be called or saved at any time."""
-    moves.CALLS.__enter__()
-    keras_layers.patch_saved_config(_wrap).__enter__()
-    keras_layers.patch_legacy_saving(_with_warning).__enter__()
+def lease() -> Lease:
+    """For moved layers to hold, since one may be called or saved at any time."""
+    legacy = keras_layers.patch_legacy_saving(_with_warning)
+    return Lease(moves.CALLS, keras_layers.patch_saved_config(_wrap), legacy)

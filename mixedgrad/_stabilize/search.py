@@ -234,9 +234,14 @@ class Search:
         return True
 
     def _cure_eagerly(self) -> Outcome:
-        with contextlib.suppress(*_MISMATCHES):
+        try:
             for batch in self._batches:
                 Pass(batch, self._repair)
+        except _MISMATCHES as error:
+            warn_once(
+                "stabilize searches by halves, which is slower, because moving the layers one by "
+                f"one raised {type(error).__name__}."
+            )
         outcome = self._check()
         if outcome.is_sound:
             return outcome

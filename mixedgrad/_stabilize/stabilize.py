@@ -124,14 +124,16 @@ def planned(search: Search, batches: Sequence[Batch]) -> Plan:
 
 
 def _keep(model: keras.Model) -> None:
+    patches = saving.lease()
     for layer in keras_internals.all_layers(model):
         keras_layers.forget_traces(layer)
+        if (own := moves.move_of(layer)) is not None:
+            moves.move(layer, own, patches)
         # Code that calls a moved layer's parts by itself, as text generation does, gets what that
         # layer would get.
         for part in keras_layers.sublayers(layer) if moves.move_of(layer) else ():
             if (how := moves.move_of(part)) is not None:
                 moves.move(part, dataclasses.replace(how, wide_alone=True))
-    saving.honour_moves()
     saving.warn_in_presets(model)
 
 

@@ -1,7 +1,6 @@
 """`GradientTape`."""
 
 import contextlib
-import contextvars
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -19,6 +18,7 @@ from mixedgrad._record import explain
 from mixedgrad._record.numerics import Checker
 from mixedgrad._record.record import Record
 from mixedgrad._rules.walker import Options
+from mixedgrad._scoped import Scoped
 from mixedgrad._shapes import shape_of
 from mixedgrad._sources import Leaf, Structure
 from mixedgrad._tape import listening, tape_options
@@ -51,16 +51,12 @@ class GradientCall(NamedTuple):
 
 
 _Listener = Callable[[GradientCall], None]
-_listeners = contextvars.ContextVar[tuple[_Listener, ...]]("listeners", default=())
+_listeners = Scoped[tuple[_Listener, ...]](())
 
 
-@contextlib.contextmanager
-def telling(listener: _Listener) -> Iterator[None]:
-    token = _listeners.set((*_listeners.get(), listener))
-    try:
-        yield
-    finally:
-        _listeners.reset(token)
+def reporting_to(listener: _Listener) -> contextlib.AbstractContextManager[Any]:
+    """Shows `listener` each call of `gradient` that this thread makes inside."""
+    return _listeners.set((*_listeners.value, listener))
 
 
 def _wants_zeros(unconnected_gradients: Any) -> bool:
@@ -240,7 +236,7 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
         passes = passes_for(self._record, self._activation_memory)
         request = PassRequest(self._record, passes) if passes else None
         linear = self._linearize(targets, structure.leaves)
-        listeners = _listeners.get()
+        listeners = _listeners.value
         factors = last_factors(linear.steps if listeners else (), (y.key for y in linear.targets))
         visits = None if request is None else request.visits
         adjoints = linear.pull_back_once(cotangents, self._record.declined, visits)

@@ -13,11 +13,14 @@ from mixedgrad._record import recorder
 from mixedgrad._record.record import Record
 from mixedgrad._record.recorder import thread
 from mixedgrad._tf import runtime
+from mixedgrad._tf.patches import held
 
 
 def start(record: Record) -> None:
+    record.patches = held(*_PATCHES, *(_EAGER_PATCHES if tf.executing_eagerly() else ()))
     if not thread.records:
-        thread.hooks = _install_hooks()
+        thread.callback = _callback_for(thread.records)
+        runtime.add_op_callback(thread.callback)
     record.begin()
     thread.records.append(record)
 
@@ -26,7 +29,8 @@ def stop(record: Record) -> None:
     thread.records.remove(record)
     record.end()
     if not thread.records:
-        thread.hooks.close()
+        runtime.remove_op_callback(thread.callback)
+    record.patches.close()
 
 
 @contextlib.contextmanager
@@ -119,7 +123,13 @@ def _calling(function: Any) -> Iterator[None]:
 
 def _wrap_function_call(original: Callable[..., Any]) -> Callable[..., Any]:
     def call_flat(function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
-        if thread.records and tf.executing_eagerly():
+        if not thread.records:
+            return original(function, tensor_inputs, captured_inputs)
+        with held(*_ANNOUNCEMENTS):
+            return recorded(function, tensor_inputs, captured_inputs)
+
+    def recorded(function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
+        if tf.executing_eagerly():
             for variable in function.graph.variables:
                 recorder.on_variable(variable)
             inputs = [*tensor_inputs, *captured_inputs]
@@ -128,7 +138,7 @@ def _wrap_function_call(original: Callable[..., Any]) -> Callable[..., Any]:
                 with calls.prepared_for_our_walk(function, walker, needs) as twin, _calling(twin):
                     return original(twin, tensor_inputs, captured_inputs)
         results = original(function, tensor_inputs, captured_inputs)
-        if thread.records and not tf.executing_eagerly():
+        if not tf.executing_eagerly():
             recorder.on_graph_call(tf.nest.flatten(results, expand_composites=True))
         return results
 
@@ -155,23 +165,27 @@ def _wrap_py_function(original: Callable[..., Any]) -> Callable[..., Any]:
     return py_func
 
 
+# A graph is its own record, so a tape in one needs only these.
 _PATCHES = (
-    runtime.patch_fast_path(_wrap_fast_path),
-    runtime.patch_slow_path_test(_wrap_slow_path_test),
-    runtime.patch_slow_path(_wrap_slow_path),
-    runtime.patch_announcement(_wrap_announcement),
-    runtime.patch_backprop_announcement(_wrap_announcement),
     runtime.patch_variable_access(_wrap_variable_access),
     runtime.patch_order_query(_wrap_order_query),
     runtime.patch_function_call(_wrap_function_call),
+    takeover.PATCH,
+)
+_ANNOUNCEMENTS = (
+    runtime.patch_announcement(_wrap_announcement),
+    runtime.patch_backprop_announcement(_wrap_announcement),  # Only a function's call uses it.
+)
+_EAGER_PATCHES = (
+    runtime.patch_fast_path(_wrap_fast_path),
+    runtime.patch_slow_path_test(_wrap_slow_path_test),
+    runtime.patch_slow_path(_wrap_slow_path),
     runtime.patch_py_function(_wrap_py_function),
-    *takeover.PATCHES,
+    _ANNOUNCEMENTS[0],
 )
 
 
-def _install_hooks() -> contextlib.ExitStack:
-    records = thread.records
-
+def _callback_for(records: list[Record]) -> Callable[..., Any]:
     def on_op(
         op_type: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
     ) -> Any:
@@ -183,9 +197,4 @@ def _install_hooks() -> contextlib.ExitStack:
         # In a graph this becomes the op's result. We were given a tuple, and callers expect a list.
         return None if graph is None or outputs is None else list(outputs)
 
-    with contextlib.ExitStack() as hooks:
-        for patch in _PATCHES:
-            hooks.enter_context(patch)
-        runtime.add_op_callback(on_op)
-        hooks.callback(runtime.remove_op_callback, on_op)
-        return hooks.pop_all()
+    return on_op

@@ -1,14 +1,14 @@
 """The tape's keyword options, and the defaults that `attach` and `install` give them."""
 
 import contextlib
-import contextvars
 import functools
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec
 
 from mixedgrad._flags import require_flags
 from mixedgrad._half_kernels.kernel_choice import KERNELS
+from mixedgrad._scoped import Scoped
 
 TapeOptions = Mapping[str, Any]
 _NAMES = ("activation_memory", "check_numerics", "kernels", "rescale")
@@ -20,7 +20,7 @@ _Arguments = ParamSpec("_Arguments")
 
 # The defaults of every thread, which `install` sets.
 installed: dict[str, Any] = {}
-_of_this_step: contextvars.ContextVar[TapeOptions] = contextvars.ContextVar("tape_options")
+_of_this_step = Scoped[TapeOptions]({})
 
 
 def require_valid(options: TapeOptions) -> None:
@@ -48,19 +48,14 @@ def require_valid(options: TapeOptions) -> None:
         )
 
 
-@contextlib.contextmanager
-def by_default(options: TapeOptions) -> Iterator[None]:
+def by_default(options: TapeOptions) -> contextlib.AbstractContextManager[TapeOptions]:
     """Gives `options` to each tape that this thread opens inside, unless it is given its own."""
-    token = _of_this_step.set({**_of_this_step.get({}), **options})
-    try:
-        yield
-    finally:
-        _of_this_step.reset(token)
+    return _of_this_step.set({**_of_this_step.value, **options})
 
 
 def with_defaults(constructor: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
     @functools.wraps(constructor)
     def construct(*args: Any, **kwargs: Any) -> None:
-        constructor(*args, **{**installed, **_of_this_step.get({}), **kwargs})
+        constructor(*args, **{**installed, **_of_this_step.value, **kwargs})
 
     return construct

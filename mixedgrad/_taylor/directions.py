@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import wide_dtype
 from mixedgrad._jacobians.linearization import Linearization
+from mixedgrad._memory.checkpoints.takeover import checkpoint
 from mixedgrad._record.recorder import anyone_is_recording
 from mixedgrad._shapes import as_vector, join, shape_of, size_of
 from mixedgrad._taylor.propagation import coefficients
@@ -109,10 +110,8 @@ class Directions:
         shape, counts = shape_of(target.tensor), (size, 1 if summed else size)
 
         def pieces(turn: tf.Tensor, _: int) -> list[tf.Tensor | None]:
-            graph = graphs.current_graph()
-            first, results = graph.num_operations(), chunk(turn * size, size)
-            # Or a tape around this would keep the values of every turn.
-            graphs.checkpoints(graph).append(range(first, graph.num_operations()))
+            with checkpoint():  # Or a tape around this would keep the values of every turn.
+                results = chunk(turn * size, size)
             return [tf.reshape(Rows(each, 1).along(0), [1, 1, -1]) for each in results]
 
         layouts = [(1, count * size_of(shape), wide_dtype(target.dtype)) for count in counts]

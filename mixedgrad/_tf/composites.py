@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from mixedgrad._tf.private import private, require_attribute, require_closure
 
 _custom = private(
     "tensorflow.python.ops.custom_gradient",
-    *("_eager_mode_decorator", "_graph_mode_decorator", "recompute_grad"),
+    *("_eager_mode_decorator", "_graph_mode_decorator", "recompute_grad", "Bind.__call__"),
 )
 _concrete = private(
     "tensorflow.python.eager.polymorphic_function.concrete_function",
@@ -32,6 +33,9 @@ require_closure(_custom._graph_mode_decorator, "variables")
 require_closure(_custom.recompute_grad, "f")
 require_closure(_wrap_backward, "backward", "remapped_captures", "skip_positions")
 require_attribute(_script.EagerFunc, "_func")
+require_attribute(_custom.Bind, "_f")
+
+patch_custom_gradient_calls = functools.partial(Patch, _custom.Bind, "__call__")
 
 # TensorFlow's own custom gradients, by the qualified name of their gradient function.
 _KNOWN = {
@@ -100,14 +104,10 @@ def has_known_gradient(op: tf.Operation) -> bool:
     return name is not None and is_known_gradient(name)
 
 
-def checkpointed(decorated: Callable[..., Any]) -> Callable[..., Any] | None:
+def checkpointed(decorator: Any) -> Callable[..., Any] | None:
     """The user's function, if this is the custom gradient that `tf.recompute_grad` made of it."""
-    is_ours = getattr(decorated, "__code__", None) in _custom.recompute_grad.__code__.co_consts
-    return _closure_of(decorated).get("f") if is_ours else None
-
-
-def patch_custom_gradient_calls(wrap: Callable[[Any], Any]) -> list[Patch]:
-    return [Patch(_custom, f"_{mode}_mode_decorator", wrap) for mode in ("eager", "graph")]
+    is_ours = getattr(decorator._f, "__code__", None) in _custom.recompute_grad.__code__.co_consts
+    return _closure_of(decorator._f).get("f") if is_ours else None
 
 
 def _keep(value: Any, graph: tf.Graph) -> None:

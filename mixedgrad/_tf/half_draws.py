@@ -2,12 +2,12 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._tf.patches import Patch
+from mixedgrad._tf.patches import Patch, held
 from mixedgrad._tf.private import private
 
 _DRAWS = (
@@ -18,8 +18,7 @@ _DRAWS = (
 _ops = private("tensorflow.python.ops.gen_stateless_random_ops_v2", *_DRAWS)
 
 
-@contextlib.contextmanager
-def rounded_from_float32() -> Iterator[None]:
+def rounded_from_float32() -> contextlib.ExitStack:
     """On this thread."""
     thread = threading.current_thread()
 
@@ -32,7 +31,4 @@ def rounded_from_float32() -> Iterator[None]:
 
         return draw
 
-    with contextlib.ExitStack() as patches:
-        for name in _DRAWS:
-            patches.enter_context(Patch(_ops, name, wrap))
-        yield
+    return held(*(Patch(_ops, name, wrap) for name in _DRAWS))

@@ -3,12 +3,12 @@
 import contextlib
 import copy
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 
+from mixedgrad._scoped import Scoped
 from mixedgrad._tf import keras_internals
 from mixedgrad._tf.patches import Patch
 from mixedgrad._tf.private import private, require_attribute
@@ -81,18 +81,14 @@ def bookmark(arguments: Any) -> Callable[[], None]:
     return rewind
 
 
-class _Thread(threading.local):
-    in_python = False
-
-
-_thread = _Thread()
+_in_python = Scoped(False)
 
 
 def _wrap_function_call(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         package = str(getattr(function.python_function, "__module__", "")).partition(".")[0]
-        if _thread.in_python and package not in ("keras", "tensorflow", "mixedgrad"):
+        if _in_python.value and package not in ("keras", "tensorflow", "mixedgrad"):
             return function.python_function(*args, **kwargs)
         return original(function, *args, **kwargs)
 
@@ -105,12 +101,8 @@ def users_functions_in_python() -> Iterator[None]:
 
     `tf.config.run_functions_eagerly` would also stop those by which Keras reaches XLA's kernels.
     """
-    before, _thread.in_python = _thread.in_python, True
-    try:
-        with Patch(_Function, "__call__", _wrap_function_call):
-            yield
-    finally:
-        _thread.in_python = before
+    with _in_python.set(True), Patch(_Function, "__call__", _wrap_function_call):
+        yield
 
 
 def forget_traces(layer: keras.Layer) -> None:

@@ -1,5 +1,7 @@
 """Replacing a name of TensorFlow's or Keras's for a while."""
 
+import collections
+import contextlib
 import functools
 import inspect
 import threading
@@ -29,11 +31,11 @@ class _Site:
         self._ours = found = getattr(owner, name)
         self._original = _left_behind.get(found, found) if inspect.isfunction(found) else found
         self._current = self._original
-        self.users: dict[Wrap, int] = {}
+        self.users = collections.Counter[Wrap]()
 
     def rewrap(self) -> None:
         """Starts from the original, since threads may end their patches in any order."""
-        self._current = functools.reduce(lambda f, wrap: wrap(f), self.users, self._original)
+        self._current = functools.reduce(lambda f, wrap: wrap(f), [*self.users], self._original)
         if getattr(self._owner, self._name, None) is not self._ours:
             if not self.users and inspect.isfunction(self._ours):
                 _left_behind[self._ours] = self._original
@@ -44,6 +46,7 @@ class _Site:
             delattr(self._owner, self._name)
         else:
             setattr(self._owner, self._name, self._original)
+            self._ours = self._original  # A `Lease` may have ended as another patch began.
 
     def _relay(self) -> Callable[..., Any]:
         def relay(*args: Any, **kwargs: Any) -> Any:
@@ -66,8 +69,8 @@ class Patch:
     def __enter__(self) -> None:
         with self._lock:
             site = self._sites.get(self._key) or _Site(self._owner, self._name)
+            site.users[self._wrap] += 1
             self._sites[self._key] = site
-            site.users[self._wrap] = site.users.get(self._wrap, 0) + 1
             if site.users[self._wrap] == 1:
                 site.rewrap()
 
@@ -79,4 +82,19 @@ class Patch:
                 del site.users[self._wrap]
                 site.rewrap()
             if not site.users:
-                del self._sites[self._key]
+                self._sites.pop(self._key, None)
+
+
+def held(*patches: Patch) -> contextlib.ExitStack:
+    """Begins the patches. They end when the result is closed, as by a `with` block."""
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
+        return stack.pop_all()
+
+
+class Lease:
+    """Holds patches for as long as anything refers to it."""
+
+    def __init__(self, *patches: Patch) -> None:
+        weakref.finalize(self, held(*patches).close).atexit = False

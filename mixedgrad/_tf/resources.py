@@ -1,15 +1,16 @@
 """Hearing of each op that takes a variable or other state, just before it runs or is traced."""
 
+import contextlib
 import functools
 import re
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from mixedgrad._tf import graphs, op_defs, runtime
-from mixedgrad._tf.patches import Patch
+from mixedgrad._tf.patches import Patch, held
 from mixedgrad._tf.private import private
 
 _library = private("tensorflow.python.framework.op_def_library", "_apply_op_helper")
@@ -77,39 +78,52 @@ def _of_call(function: Any, inputs: Sequence[Any]) -> Access:
     return Access(list(handles.values()), written, effects)
 
 
-def patches(listener: Callable[[Access], None]) -> tuple[Patch, ...]:
-    """While these are held, `listener` is called on whichever thread makes an access."""
+_listeners: list[Callable[[Access], None]] = []
 
-    def wrap_eager_op(original: Callable[..., Any]) -> Callable[..., Any]:
-        def execute(context: Any, op_type: str, name: str | None, *arguments: Any) -> Any:
-            positions = _resource_arguments(op_type)
-            if positions:
-                listener(_of_op(op_type, name, map(arguments.__getitem__, positions)))
-            return original(context, op_type, name, *arguments)
 
-        return execute
+def _tell(access: Access) -> None:
+    for listener in dict.fromkeys(_listeners.copy()):
+        listener(access)
 
-    def wrap_graph_op(original: Callable[..., Any]) -> Callable[..., Any]:
-        def create(op_type: str, /, name: str | None = None, **arguments: Any) -> Any:
-            keys = _resource_arguments(op_type).values()
-            if keys or op_type in _HOST_CALLS:
-                listener(_of_op(op_type, name, map(arguments.get, keys)))
-            return original(op_type, name, **arguments)
 
-        return create
+def _wrap_eager_op(original: Callable[..., Any]) -> Callable[..., Any]:
+    def execute(context: Any, op_type: str, name: str | None, *arguments: Any) -> Any:
+        if positions := _resource_arguments(op_type):
+            _tell(_of_op(op_type, name, map(arguments.__getitem__, positions)))
+        return original(context, op_type, name, *arguments)
 
-    def wrap_call(original: Callable[..., Any]) -> Callable[..., Any]:
-        def call_flat(function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
-            listener(_of_call(function, [*tensor_inputs, *captured_inputs]))
-            return original(function, tensor_inputs, captured_inputs)
+    return execute
 
-        return call_flat
 
-    return (
-        runtime.patch_fast_path(wrap_eager_op),
-        Patch(_library, "_apply_op_helper", wrap_graph_op),
-        runtime.patch_function_call(wrap_call),
-    )
+def _wrap_graph_op(original: Callable[..., Any]) -> Callable[..., Any]:
+    def create(op_type: str, /, name: str | None = None, **arguments: Any) -> Any:
+        keys = _resource_arguments(op_type).values()
+        if keys or op_type in _HOST_CALLS:
+            _tell(_of_op(op_type, name, map(arguments.get, keys)))
+        return original(op_type, name, **arguments)
+
+    return create
+
+
+def _wrap_call(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call_flat(function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
+        _tell(_of_call(function, [*tensor_inputs, *captured_inputs]))
+        return original(function, tensor_inputs, captured_inputs)
+
+    return call_flat
+
+
+@contextlib.contextmanager
+def listening(listener: Callable[[Access], None]) -> Iterator[None]:
+    """Calls `listener` on whichever thread makes an access. In a graph, eager ops are left out."""
+    eager = [runtime.patch_fast_path(_wrap_eager_op)] if tf.executing_eagerly() else []
+    graph_ops = Patch(_library, "_apply_op_helper", _wrap_graph_op)
+    _listeners.append(listener)
+    try:
+        with held(*eager, graph_ops, runtime.patch_function_call(_wrap_call)):
+            yield
+    finally:
+        _listeners.remove(listener)
 
 
 def variable_dtype(handle: tf.Tensor) -> tf.DType | None:

@@ -1,12 +1,15 @@
 """`mode="auto"` gives reverse mode's values, and convolutions and pooling vectorize in both."""
 
+import collections
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import mixedgrad as mg
-from mixedgrad._jacobians import forward_mode, modes
+from mixedgrad._jacobians import cache, forward_mode, modes
 from tests.jacobians.test_jacobians import jacobian, stock
 from tests.support import STOCK_TAPE, array, assert_close, normal
 
@@ -91,13 +94,19 @@ def test_auto_equals_reverse_behind_a_division_by_zero(run):
     assert_close(found, [[0, 0], [0, 1 - np.tanh(1) ** 2]] * 2)
 
 
-def test_auto_falls_back_when_forward_mode_fails(run, monkeypatch):
-    def fail(*_):
-        raise ValueError
-
-    monkeypatch.setattr(forward_mode, "by_rules", fail)
-    found = run(mg.jacobian(lambda x: tf.stack([x, 7 * x, x * x])), tf.constant(3.0))
+@pytest.mark.parametrize("error", [ValueError(), tf.errors.NotFoundError(None, None, "No kernel")])
+def test_auto_says_why_it_falls_back_when_forward_mode_fails(run, monkeypatch, error):
+    monkeypatch.setattr(forward_mode, "by_rules", mock.Mock(side_effect=error))
+    monkeypatch.setattr(cache, "_traces", collections.OrderedDict())
+    with pytest.warns(UserWarning, match=f"in reverse mode.*raised {type(error).__name__}"):
+        found = run(mg.jacobian(lambda x: tf.stack([x, 7 * x, x * x])), tf.constant(3.0))
     assert_close(found, [1, 7, 6])
+
+
+def test_auto_says_why_it_computes_an_eager_result_with_an_inf_again():
+    with pytest.warns(UserWarning, match="in reverse mode.*holds an inf or NaN"):
+        found = mg.jacobian(lambda x: tf.stack([x, x * np.inf]))(tf.constant(3.0))
+    assert found.numpy().tolist() == [1, np.inf]
 
 
 ACTIVATIONS = sorted(

@@ -85,7 +85,7 @@ class OpenCheckpoints:
 
 
 @contextlib.contextmanager
-def checkpoint() -> Iterator[None]:
+def without_values() -> Iterator[None]:
     outer = recorder.thread.checkpoints
     inside = recorder.thread.checkpoints = outer or OpenCheckpoints()
     inside.stack += (Checkpoint({}, inside.stack),)

@@ -5,7 +5,7 @@ variable. We call it once, and only note which ops it made.
 """
 
 import contextlib
-import threading
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,33 +15,8 @@ import tensorflow as tf
 
 from mixedgrad._memory.checkpoints import forgetting
 from mixedgrad._record import recorder
+from mixedgrad._scoped import Switch
 from mixedgrad._tf import composites, graphs, runtime
-
-
-class _Thread(threading.local):
-    takers = 0
-
-
-_thread = _Thread()
-_everywhere = threading.Event()
-
-
-@contextlib.contextmanager
-def _in_graph() -> Iterator[None]:
-    graph = graphs.current_graph()
-    start = graph.num_operations()
-    yield
-    graphs.checkpoints(graph).append(range(start, graph.num_operations()))
-
-
-@contextlib.contextmanager
-def _eagerly() -> Iterator[None]:
-    # A stock tape keeps the values in any case, and wouldn't know ours for the same.
-    if not recorder.eager_records() or runtime.stock_tape_is_recording():
-        yield
-        return
-    with forgetting.checkpoint():
-        yield
 
 
 def _as_tensor(value: Any) -> Any:
@@ -50,47 +25,38 @@ def _as_tensor(value: Any) -> Any:
     return tf.convert_to_tensor(value) if is_data else value
 
 
-def _is_ours() -> bool:
-    # A replica runs on a thread of its own, on behalf of the one that took over.
-    on_behalf = _everywhere.is_set() or tf.distribute.has_strategy()
-    return recorder.we_are_recording() or _thread.takers > 0 or on_behalf
+@contextlib.contextmanager
+def checkpoint() -> Iterator[None]:
+    """The ops that are made inside are run again when their values are needed."""
+    if not tf.executing_eagerly():
+        graph = graphs.current_graph()
+        start = graph.num_operations()
+        yield
+        graphs.checkpoints(graph).append(range(start, graph.num_operations()))
+    # A stock tape keeps the values in any case, and wouldn't know ours for the same.
+    elif recorder.eager_records() and not runtime.stock_tape_is_recording():
+        with forgetting.without_values():
+            yield
+    else:
+        yield
 
 
 def _wrap(original: Callable[..., Any]) -> Callable[..., Any]:
     @runtime.unconverted
-    def call(decorated: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        function = composites.checkpointed(decorated) if _is_ours() else None
+    @functools.wraps(original)
+    def call(decorator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A replica runs on a thread of its own, on behalf of the one that took over.
+        is_ours = recorder.we_are_recording() or WITHOUT_A_TAPE or tf.distribute.has_strategy()
+        function = composites.checkpointed(decorator) if is_ours else None
         if function is None:
-            return original(decorated, args, kwargs)
-        if tf.executing_eagerly():
-            with _eagerly():
-                return function(*args, **kwargs)
-        args = tf.nest.map_structure(_as_tensor, args)
-        with _in_graph():
+            return original(decorator, *args, **kwargs)
+        args = args if tf.executing_eagerly() else tf.nest.map_structure(_as_tensor, args)
+        with checkpoint():
             return function(*args, **kwargs)
 
     return call
 
 
-PATCHES = composites.patch_custom_gradient_calls(_wrap)
-
-
-@contextlib.contextmanager
-def on_this_thread() -> Iterator[None]:
-    """With no tape open too, since in a graph TensorFlow refuses a layer's keyword arguments."""
-    _thread.takers += 1
-    try:
-        with PATCHES[0], PATCHES[1]:
-            yield
-    finally:
-        _thread.takers -= 1
-
-
-@contextlib.contextmanager
-def everywhere() -> Iterator[None]:
-    _everywhere.set()
-    try:
-        with PATCHES[0], PATCHES[1]:
-            yield
-    finally:
-        _everywhere.clear()
+PATCH = composites.patch_custom_gradient_calls(_wrap)
+# For inference too, since in a graph TensorFlow refuses a layer's keyword arguments.
+WITHOUT_A_TAPE: Switch = Switch(lambda: PATCH)

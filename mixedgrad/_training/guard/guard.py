@@ -7,17 +7,17 @@ the usual step, where it has the last word, the weights and slots need no copy.
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
+from mixedgrad._scoped import Scoped
 from mixedgrad._tape import gradient_tape
 from mixedgrad._tf import graphs, keras_internals, resources
 from mixedgrad._tf.distribution import read, write
-from mixedgrad._tf.patches import Patch
+from mixedgrad._tf.patches import Patch, held
 from mixedgrad._tf.runtime import unconverted
 from mixedgrad._training import gradients, replicas
 from mixedgrad._training.guard import journal
@@ -244,38 +244,29 @@ class Guard:
         return skipped
 
 
-class _Thread(threading.local):
-    guard: Guard | None = None
-
-
-_thread = _Thread()
-
-
-def current() -> Guard | None:
-    return _thread.guard
+CURRENT = Scoped[Guard | None](None)
 
 
 def _wrap_plain_apply(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def apply(optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
-        if _thread.guard is None:
+        if (guard := CURRENT.value) is None:
             return original(optimizer, grads, trainable_variables)
         given = None if trainable_variables is None else list(trainable_variables)
         variables = keras_internals.built_variables(optimizer) if given is None else given
         update = functools.partial(original, optimizer, grads, given)
-        return _thread.guard.run_plain_update(optimizer, grads, variables, update)
+        return guard.run_plain_update(optimizer, grads, variables, update)
 
     return unconverted(apply)
 
 
-_plain_apply = Patch(keras.optimizers.Optimizer, "apply", _wrap_plain_apply)
-
-
 @contextlib.contextmanager
-def watching(guard: Guard) -> Iterator[None]:
-    previous, _thread.guard = _thread.guard, guard
-    try:
-        with journal.writing_to(guard.journal), gradient_tape.telling(guard.hear_of), _plain_apply:
-            yield
-    finally:
-        _thread.guard = previous
+def watching(guard: Guard, *, plain_optimizers: bool) -> Iterator[None]:
+    """`plain_optimizers`: whether the step may apply one that isn't ours."""
+    with (
+        CURRENT.set(guard),
+        journal.writing_to(guard.journal),
+        gradient_tape.reporting_to(guard.hear_of),
+        held(*[Patch(keras.optimizers.Optimizer, "apply", _wrap_plain_apply)] * plain_optimizers),
+    ):
+        yield

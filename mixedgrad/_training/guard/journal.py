@@ -8,12 +8,12 @@ on to use is pruned, so only what may have to be restored is ever copied.
 import collections
 import contextlib
 import functools
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from mixedgrad._scoped import Scoped
 from mixedgrad._tf import distribution, graphs, resources
 from mixedgrad._tf.runtime import key_of
 
@@ -139,16 +139,12 @@ class Journal:
         ]
 
 
-class _Thread(threading.local):
-    journals: tuple[Journal, ...] = ()
-
-
-_thread = _Thread()
+_journals = Scoped[tuple[Journal, ...]](())
 _open: list[Journal] = []
 
 
 def _tell(access: resources.Access) -> None:
-    journals = _thread.journals
+    journals = _journals.value
     if not journals and tf.distribute.has_strategy():
         # The replicas' threads wait while this one writes on their behalf.
         place = tf.distribute.get_strategy(), distribution.replica_index()
@@ -157,19 +153,12 @@ def _tell(access: resources.Access) -> None:
         journal.hear(access)
 
 
-_PATCHES = resources.patches(_tell)
-
-
 @contextlib.contextmanager
 def writing_to(journal: Journal) -> Iterator[None]:
     """Notes this thread's writes in `journal`."""
-    _thread.journals += (journal,)
     _open.append(journal)
     try:
-        with contextlib.ExitStack() as patches:
-            for patch in _PATCHES:
-                patches.enter_context(patch)
+        with _journals.set((*_journals.value, journal)), resources.listening(_tell):
             yield
     finally:
         _open.remove(journal)
-        _thread.journals = _thread.journals[:-1]

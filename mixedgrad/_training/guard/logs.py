@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,8 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from mixedgrad._scoped import Scoped
 from mixedgrad._tf.distribution import read
-from mixedgrad._tf.patches import Patch
+from mixedgrad._tf.patches import Patch, held
 from mixedgrad._tf.runtime import converted, key_of, unconverted
 from mixedgrad._training.guard import journal
 from mixedgrad._training.guard.ledger import Ledger
@@ -21,11 +21,7 @@ from mixedgrad._training.guard.ledger import Ledger
 Origins = dict[int, tuple[keras.Metric, str]]
 
 
-class _Thread(threading.local):
-    origins: Origins | None = None
-
-
-_thread = _Thread()
+_origins = Scoped[Origins | None](None)
 
 
 def _by_name(metric: keras.Metric, result: Any) -> Mapping[str, Any]:
@@ -37,8 +33,8 @@ def _wrap_result(original: Callable[..., Any]) -> Callable[..., Any]:
     def result(metric: keras.Metric, *args: Any, **kwargs: Any) -> Any:
         returned = converted(original)(metric, *args, **kwargs)
         for name, value in _by_name(metric, returned).items():
-            if _thread.origins is not None and isinstance(value, tf.Tensor):
-                _thread.origins[key_of(value)] = metric, name
+            if _origins.value is not None and isinstance(value, tf.Tensor):
+                _origins.value[key_of(value)] = metric, name
         return returned
 
     return unconverted(result)
@@ -47,14 +43,10 @@ def _wrap_result(original: Callable[..., Any]) -> Callable[..., Any]:
 @contextlib.contextmanager
 def tracing_results(metrics: list[keras.Metric]) -> Iterator[Origins]:
     """Finds out which values come from a metric, since a step may log them under any name."""
-    previous, _thread.origins = _thread.origins, {}
-    try:
-        with contextlib.ExitStack() as patches:
-            for cls in set(map(type, metrics)):
-                patches.enter_context(Patch(cls, "result", _wrap_result))
-            yield _thread.origins
-    finally:
-        _thread.origins = previous
+    origins: Origins = {}
+    patches = (Patch(cls, "result", _wrap_result) for cls in set(map(type, metrics)))
+    with _origins.set(origins), held(*patches):
+        yield origins
 
 
 def without_the_step(

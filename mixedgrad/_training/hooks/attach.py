@@ -10,7 +10,7 @@ import keras
 
 from mixedgrad._memory.checkpoints import takeover
 from mixedgrad._tape import tape_options
-from mixedgrad._tf import keras_internals, private
+from mixedgrad._tf import keras_internals, private, runtime
 from mixedgrad._tf.patches import Patch
 from mixedgrad._tf.runtime import unconverted
 from mixedgrad._training.hooks import compile_hooks, model_hooks, rebinding
@@ -132,10 +132,11 @@ def install(**options: Any) -> contextlib.AbstractContextManager[None]:
     _set_options(before | options)
     if _installed:
         return _Installation(lambda: _set_options(before if _installed else {}))
+    runtime.import_aliases_of_the_tape()
     with contextlib.ExitStack() as patches:
-        patches.enter_context(rebinding.everywhere())
-        patches.enter_context(takeover.everywhere())
-        for name in model_hooks.HOOKS:
+        patches.enter_context(rebinding.OUR_TAPE.everywhere())
+        patches.enter_context(takeover.WITHOUT_A_TAPE.everywhere())
+        for name in model_hooks.HOOKS.keys() - model_hooks.ONLY_WHEN_ATTACHED:
             # Keras compares a model's `compile` with its base's, to see if it was overridden.
             owner = keras_internals.defining_class(keras.Model, name)
             patches.enter_context(Patch(owner, name, _for_every_model(name)))

@@ -2,12 +2,13 @@
 
 import contextlib
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from mixedgrad._tf import keras_internals
+from mixedgrad._tf.patches import held
 from mixedgrad._training.optimizer.loss_scale import LossScaleOptimizer, masters_in_step
 
 
@@ -46,8 +47,6 @@ def _exactly(original: Callable[[Any], None]) -> Callable[[Any], None]:
     return swap
 
 
-@contextlib.contextmanager
-def swapping_masters() -> Iterator[None]:
-    swap, finalize = keras_internals.patch_average_swaps(_exactly, _on_masters)
-    with swap, finalize:
-        yield
+def swapping_masters(model: keras.Model) -> contextlib.ExitStack:
+    has_averages = getattr(getattr(model, "optimizer", None), "use_ema", False)
+    return held(*keras_internals.patch_average_swaps(_exactly, _on_masters) * bool(has_averages))

@@ -57,7 +57,7 @@ def _make_function(original: Method, model: keras.Model, step_function: step.Ste
     def run(data: Any) -> Any:
         with (
             tape_options.by_default(dict(getattr(model, "_mixedgrad_options", ()))),
-            takeover.on_this_thread(),
+            takeover.WITHOUT_A_TAPE.here(),
         ):
             return inner(data)
 

@@ -39,7 +39,7 @@ def on_reset_metrics(original: Method, model: keras.Model, /, *args: Any, **kwar
 
 def on_train_on_batch(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
     """Returns what Keras's does. A dictionary still answers for the guard's own logs."""
-    with step.withholding_logs() as withheld, takeover.on_this_thread():
+    with step.WITHHELD.set({}) as withheld, takeover.WITHOUT_A_TAPE.here():
         result = original(*args, **kwargs)
     if isinstance(result, dict) and withheld:
         return WithExtras(result, {name: float(value) for name, value in withheld.items()})
@@ -47,12 +47,12 @@ def on_train_on_batch(original: Method, model: keras.Model, /, *args: Any, **kwa
 
 
 def with_checkpoints(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-    with takeover.on_this_thread():
+    with takeover.WITHOUT_A_TAPE.here():
         return original(*args, **kwargs)
 
 
 def with_callbacks(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-    with averages.swapping_masters(), takeover.on_this_thread():
+    with averages.swapping_masters(model), takeover.WITHOUT_A_TAPE.here():
         return original(*args, **kwargs)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import keras
 
 from mixedgrad._notices import warn_once
-from mixedgrad._tape.gradient_tape import GradientCall, telling
+from mixedgrad._tape.gradient_tape import GradientCall, reporting_to
 
 _MOST_NAMED = 5
 
@@ -26,5 +26,5 @@ def explained(model: keras.Model) -> Iterator[None]:
         if lines:
             warn_once("\n".join(["Some trainable weights get no gradient.", *lines]))
 
-    with telling(report):
+    with reporting_to(report):
         yield

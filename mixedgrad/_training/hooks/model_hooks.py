@@ -39,3 +39,7 @@ HOOKS: dict[str, Any] = {
     "load_weights": keras_routes.on_load_weights,
     "set_state_tree": keras_routes.on_set_state_tree,
 }
+
+
+# `install` takes over checkpoints everywhere, and so has no need of these.
+ONLY_WHEN_ATTACHED = {name for name, hook in HOOKS.items() if hook is loop_hooks.with_checkpoints}

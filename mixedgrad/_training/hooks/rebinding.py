@@ -2,21 +2,12 @@
 
 import contextlib
 import functools
-import threading
-from collections.abc import Iterator
 from typing import Any
 
+from mixedgrad._scoped import Switch
 from mixedgrad._tape.gradient_tape import GradientTape
 from mixedgrad._tf import runtime
-from mixedgrad._tf.patches import Patch
-
-
-class _Thread(threading.local):
-    steps = 0
-
-
-_thread = _Thread()
-_everywhere = threading.Event()
+from mixedgrad._tf.patches import Patch, held
 
 
 @functools.cache
@@ -34,40 +25,14 @@ def _chooser(stock: type) -> type:
         def __new__(cls, *args: Any, **kwargs: Any) -> Any:
             if cls is not ChosenTape:  # A user's subclass.
                 return super().__new__(cls)
-            ours = _everywhere.is_set() or _thread.steps
-            return (GradientTape if ours else stock)(*args, **kwargs)
+            return (GradientTape if OUR_TAPE else stock)(*args, **kwargs)
 
     return ChosenTape
 
 
-@contextlib.contextmanager
-def _rebound() -> Iterator[None]:
-    with contextlib.ExitStack() as patches:
-        for module in runtime.modules_that_export_the_tape():
-            patches.enter_context(Patch(module, "GradientTape", _chooser))
-        yield
+def _rebound() -> contextlib.ExitStack:
+    modules = runtime.modules_that_export_the_tape()
+    return held(*(Patch(module, "GradientTape", _chooser) for module in modules))
 
 
-def in_training_step() -> bool:
-    return _thread.steps > 0
-
-
-@contextlib.contextmanager
-def on_this_thread() -> Iterator[None]:
-    _thread.steps += 1
-    try:
-        with _rebound():
-            yield
-    finally:
-        _thread.steps -= 1
-
-
-@contextlib.contextmanager
-def everywhere() -> Iterator[None]:
-    runtime.import_aliases_of_the_tape()
-    _everywhere.set()
-    try:
-        with _rebound():
-            yield
-    finally:
-        _everywhere.clear()
+OUR_TAPE = Switch(_rebound)

@@ -1,14 +1,13 @@
 """A model's own `train_step`, run on our tape and guarded against bad batches."""
 
-import contextlib
-import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from mixedgrad._passes.pipeline import whole_step
+from mixedgrad._scoped import Scoped
 from mixedgrad._tf import graphs, keras_internals
 from mixedgrad._tf.distribution import read
 from mixedgrad._tf.runtime import converted, unconverted
@@ -48,6 +47,13 @@ def _metrics(model: keras.Model) -> list[keras.Metric]:
     return list({id(metric): metric for metric in found}.values())
 
 
+def _logs_by_name(model: keras.Model) -> bool:
+    """Whether each of its logs is known to be the result of the one metric of that name."""
+    methods = (getattr(model, name) for name in ("compute_metrics", "get_metrics_result"))
+    is_stock = all(getattr(each, "__module__", "").startswith("keras.src.") for each in methods)
+    return is_stock and len(_metrics(model)) == len({each.name for each in model.metrics})
+
+
 def _tallies(model: keras.Model) -> list[AnyTally]:
     return [
         tally_of(each) if isinstance(each, LossScaleOptimizer) else KerasTally(each)
@@ -57,13 +63,19 @@ def _tallies(model: keras.Model) -> list[AnyTally]:
 
 
 def _guarded(model: keras.Model, ledger: Ledger, step: Callable[[], Any]) -> Any:
+    standard = wrapping.has_standard_step(model)
     watch = guard.Guard(
         ledger,
         held=lambda: _tallies(model),
         metrics=lambda: [variable for each in _metrics(model) for variable in each.variables],
-        standard=wrapping.has_standard_step(model),
+        standard=standard,
     )
-    with guard.watching(watch), logs.tracing_results(_metrics(model)) as origins:
+    is_ours = standard and isinstance(model.optimizer, LossScaleOptimizer)
+    renamed = [] if standard and _logs_by_name(model) else _metrics(model)
+    with (
+        guard.watching(watch, plain_optimizers=not is_ours),
+        logs.tracing_results(renamed) as origins,
+    ):
         reported = step()
         skipped = watch.finish()
     ledger.has_float16 = "float16" in wrapping.half_dtypes(model)
@@ -91,11 +103,12 @@ def on_our_tape(model: keras.Model, step: Step) -> Step:
     @unconverted
     def train_step(data: Any) -> Any:
         run = step if body is None else converted(body)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(whole_step())
-            stack.enter_context(rebinding.on_this_thread())
-            stack.enter_context(missing_gradients.explained(model))
-            stack.enter_context(inventory.noting_writes(model))
+        with (
+            whole_step(),
+            rebinding.OUR_TAPE.here(),
+            missing_gradients.explained(model),
+            inventory.noting_writes(model),
+        ):
             if wrapping.is_guarded(model):
                 return _guarded(model, ledger, lambda: run(data))
             return run(data)
@@ -103,18 +116,8 @@ def on_our_tape(model: keras.Model, step: Step) -> Step:
     return train_step if body is None else graphs.decorated_like(step, train_step)
 
 
-_withheld = contextvars.ContextVar[dict[str, Any] | None]("withheld", default=None)
-
-
-@contextlib.contextmanager
-def withholding_logs() -> Iterator[dict[str, Any]]:
-    """Moves the guard's own logs from what the next step returns to this dictionary."""
-    withheld: dict[str, Any] = {}
-    token = _withheld.set(withheld)
-    try:
-        yield withheld
-    finally:
-        _withheld.reset(token)
+# If it is a dictionary, the guard's own logs go there, and not into what a step returns.
+WITHHELD = Scoped[Any](None)
 
 
 def kept_current(model: keras.Model, make_function: Callable[[], Step]) -> Step:
@@ -143,7 +146,7 @@ def with_reports(model: keras.Model, train_function: Step) -> Step:
     def checked(iterator: Any) -> Any:
         nonlocal safe_steps
         gaps.look_before_a_step(model)
-        reported, withheld = train_function(iterator), _withheld.get()
+        reported, withheld = train_function(iterator), WITHHELD.value
         if not ledger.counting:
             return reported
         safe_steps -= model.steps_per_execution

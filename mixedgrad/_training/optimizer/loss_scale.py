@@ -190,7 +190,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     @property
     def initial_scale(self) -> float:
-        if (step := guard.current()) is not None:
+        if (step := guard.CURRENT.value) is not None:
             step.note_initial_scale_read()
         return self._initial_scale
 
@@ -285,7 +285,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         if self._calls_overrides:
             loss = self.inner_optimizer.scale_loss(loss)
         self._loss_was_scaled = True
-        if guard.current() is None:
+        if guard.CURRENT.value is None:
             self._step_scales = None
         self._pending.losses[:] = [loss]
         scale = tf.cast(self.dynamic_scale.value, loss.dtype)
@@ -307,7 +307,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def _judge_scaling(self, grads: Sequence[Any], variables: Sequence[Any] = ()) -> None:
         """A step that has scaled once goes on doing so: it may keep gradients for a later one."""
-        step = guard.current()
+        step = guard.CURRENT.value
         if step is None or self._step_scales:
             return
         called = self._loss_was_scaled
@@ -353,7 +353,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         """Unscales the gradients and updates the variables, or skips the step."""
         if not len(grads):
             return
-        variables, step = self._variables_for(grads, trainable_variables), guard.current()
+        variables, step = self._variables_for(grads, trainable_variables), guard.CURRENT.value
         self._judge_scaling(grads, variables)
         if not self.built:
             unheard = contextlib.nullcontext() if step is None else step.journal.paused()

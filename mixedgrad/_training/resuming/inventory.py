@@ -77,13 +77,9 @@ def written(model: keras.Model) -> set[int]:
     return vars(model)[_WRITTEN]
 
 
-@contextlib.contextmanager
-def noting_writes(model: keras.Model) -> Iterator[None]:
+def noting_writes(model: keras.Model) -> contextlib.AbstractContextManager[None]:
     keys = written(model)
-    with contextlib.ExitStack() as patches:
-        for patch in resources.patches(lambda access: keys.update(map(key_of, access.written))):
-            patches.enter_context(patch)
-        yield
+    return resources.listening(lambda access: keys.update(map(key_of, access.written)))
 
 
 def has_lora(layer: keras.Layer) -> bool:

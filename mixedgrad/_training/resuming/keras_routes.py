@@ -81,10 +81,11 @@ def on_load_weights(
     result = original(filepath, *args, **kwargs)
     gaps.note_possible_load(model)
     if _is_backup(filepath) and (rest := _rest_in(filepath)):
-        # Another model, such as one without LoRA, has what Keras gave it. `gaps` looks at that.
-        with contextlib.suppress(state.MismatchError):
+        try:
             saved_state.assign(state.variable_assignments(rest, inventory.variables_of(model)))
             gaps.note_whole(model)
+        except state.MismatchError:
+            warn_once("This backup is of another model, so its seeds and adapters weren't loaded.")
     return result
 
 
