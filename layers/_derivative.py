@@ -7,10 +7,11 @@ import keras
 import tensorflow as tf
 
 from mixedgrad import _padding
+from mixedgrad._checks import require_seed
 from mixedgrad._derivative_losses import derivatives, partials
 from mixedgrad._tf import keras_internals
 
-from ._wrapper import Wrapper, require_seed
+from ._wrapper import Wrapper
 
 
 class _OfLayer(Wrapper):

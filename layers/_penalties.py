@@ -5,11 +5,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mixedgrad._functional.arguments import require_count
+from mixedgrad._checks import require, require_count, require_number
 from mixedgrad.penalties import _norms
 from mixedgrad.penalties._norms import RecordedCall
 
-from ._penalty import Penalty, require_number
+from ._penalty import Penalty
 
 
 @keras.saving.register_keras_serializable("mixedgrad")
@@ -85,10 +85,7 @@ class GradientPenalty(Penalty):
         **kwargs: Any,
     ) -> None:
         require_number("target", target)
-        if not isinstance(one_sided, bool):
-            raise ValueError(
-                f"`one_sided` must be True or False. Received: one_sided={one_sided!r}."
-            )
+        require(isinstance(one_sided, bool), "be True or False", one_sided=one_sided)
         super().__init__(layer, strength, **kwargs)
         self.target, self.one_sided = float(target), one_sided
 

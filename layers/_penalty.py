@@ -1,7 +1,5 @@
 """The part of a penalty layer that doesn't depend on the penalty."""
 
-import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +7,8 @@ import keras
 import tensorflow as tf
 
 from mixedgrad import _padding
-from mixedgrad._functional.arguments import as_python, require_count
+from mixedgrad._checks import require, require_count, require_number, require_seed
+from mixedgrad._functional.arguments import as_python
 from mixedgrad._notices import warn_once
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._tape.gradient_tape import record_of
@@ -18,20 +17,9 @@ from mixedgrad._tf.runtime import unconverted
 from mixedgrad._training.hooks import rebinding
 from mixedgrad.penalties._norms import RecordedCall
 
-from ._wrapper import Wrapper, require_seed
+from ._wrapper import Wrapper
 
 Selection = int | str | Sequence[int | str] | None
-
-
-def require_number(name: str, value: Any) -> None:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Real)
-        or not 0 <= float(value) < math.inf
-    ):
-        raise ValueError(
-            f"`{name}` must be a finite number, 0 or more. Received: {name}={value!r}."
-        )
 
 
 def _checked_selection(name: str, selection: Selection) -> list[int | str] | None:
@@ -39,14 +27,9 @@ def _checked_selection(name: str, selection: Selection) -> list[int | str] | Non
         return None
     given = as_python(selection)
     keys: list[Any] = given if isinstance(given, list) else [given]
-    if (
-        not keys
-        or not all(isinstance(key, int | str) for key in keys)
-        or len(set(keys)) < len(keys)
-    ):
-        raise ValueError(
-            f"`{name}` must be distinct indices or keys. Received: {name}={selection!r}."
-        )
+    are_keys = keys and all(isinstance(key, int | str) for key in keys)
+    are_distinct = are_keys and len(set(keys)) == len(keys)
+    require(are_distinct, "be distinct indices or keys", **{name: selection})
     return keys
 
 

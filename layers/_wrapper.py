@@ -1,6 +1,5 @@
 """What all of our layers share: holding another layer, and calling it as Keras would."""
 
-import numbers
 import random
 from typing import Any, Self
 
@@ -8,11 +7,6 @@ import keras
 import tensorflow as tf
 
 from mixedgrad._tf import keras_internals
-
-
-def require_seed(seed: Any) -> None:
-    if seed is not None and not isinstance(seed, numbers.Integral):
-        raise ValueError(f"`seed` must be an integer or None. Received: seed={seed!r}.")
 
 
 class Wrapper(keras.Layer):

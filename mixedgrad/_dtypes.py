@@ -1,7 +1,9 @@
 """Which dtypes have gradients, and the dtype that each one's adjoints are carried in."""
 
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 HALF = frozenset({tf.float16, tf.bfloat16})
@@ -50,3 +52,8 @@ def _merge_repeats(slices: tf.IndexedSlices) -> tf.IndexedSlices:
     first = tf.math.unsorted_segment_min(tf.range(count), slices.indices, slices.dense_shape[0])
     values = tf.math.unsorted_segment_sum(slices.values, tf.gather(first, slices.indices), count)
     return tf.IndexedSlices(values, slices.indices, slices.dense_shape)
+
+
+def all_finite(values: Iterable[Any]) -> bool:
+    """Of eager tensors, arrays and `None`s. It uses NumPy, which no tape records."""
+    return all(each is None or np.isfinite(np.asarray(each)).all() for each in values)

@@ -8,6 +8,9 @@ import tensorflow as tf
 
 from mixedgrad._control_flow.lending import differentiated_by
 from mixedgrad._dtypes import DIFFERENTIABLE
+from mixedgrad._record.graph_nodes import plain_node
+from mixedgrad._record.pruning import dependencies
+from mixedgrad._record.repeating import Purpose, obstacle
 from mixedgrad._rules.adjoints import dense_or_zeros, zero_adjoint
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import Takes, rule
@@ -40,7 +43,7 @@ def batched(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> list[
     """For one that all rows take alike."""
     if (
         isinstance(values[0], Rows)
-        or graphs.holds_overridden_gradient(op)
+        or obstacle([plain_node(op)], Purpose.DIFFERENTIATE)
         or any(each.dtype == tf.variant for each in op.inputs)
         or any(each.dtype not in DIFFERENTIABLE for each in op.outputs)
     ):
@@ -67,7 +70,7 @@ def _branch(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
     reached = {
         index
         for graph in graphs.branches(branch_op)
-        for inputs, cotangent in zip(walker.dependencies(graph), given, strict=False)
+        for inputs, cotangent in zip(dependencies(graph), given, strict=False)
         if cotangent is not None
         for index in inputs
     }

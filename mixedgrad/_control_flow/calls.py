@@ -115,19 +115,14 @@ def _call_in_graph(op: Op, *cotangents: Adjoint) -> Any:
         return graphs.twin_call_gradient(call, pullback.key)(call, *seeds)
 
 
-def _has_our_rule(inner: Any) -> bool:
-    """Whether a `NodeDef`'s overridden gradient is one that the walk replaces by a linear rule."""
-    name = graphs.overriding_name(inner)
-    return declared.is_declared(name) or composites.is_known_gradient(name)
-
-
 @rule("Call", **_CALL, saves=Saves.OUTPUTS, only_reads=True)
 def _prepared_call(op: Op, *cotangents: Adjoint) -> Any:
     """A call whose backward function was built before it ran."""
     name, skipped = op.node.attrs
     if op.walker.options.linear_only:
         for inner in graphs.nested_nodes([name]):
-            is_custom = graphs.overrides_gradient(inner) and not _has_our_rule(inner)
+            own = graphs.overriding_name(inner)  # The walk replaces some by a linear rule.
+            is_custom = own and not (declared.is_declared(own) or composites.is_known_gradient(own))
             if is_custom or inner.op == "EagerPyFunc":
                 raise NoForwardModeError(f"the called function {name} holds a custom gradient")
     backward = op.node.backward

@@ -7,35 +7,29 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._control_flow.lending import differentiated_by
-from mixedgrad._record.evaluator import evaluate_graph, upstream
-from mixedgrad._record.pruning import fed_by
+from mixedgrad._record import pruning
+from mixedgrad._record.evaluator import evaluate_graph
+from mixedgrad._record.graph_nodes import plain_node
+from mixedgrad._record.repeating import Purpose, obstacle
 from mixedgrad._rules import lists
 from mixedgrad._rules.adjoints import dense_or_zeros
+from mixedgrad._rules.node import Node
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import Takes, entry_for, rule
 from mixedgrad._rules.stock import stock
 from mixedgrad._rules.walker import Adjoint, Walker
-from mixedgrad._tf import graphs, rewiring
+from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of
+from mixedgrad._upstream import upstream
 from mixedgrad._vectorize import batched_lists
 from mixedgrad._vectorize.batching import RowBatch, Rows, Value, on_axis
 
 _Carried = dict[int, tf.Tensor]  # By position among the loop's variables.
 
 
-def _reads(graph: Any, passes: Callable[[tf.Operation], bool]) -> list[set[int]]:
-    """For each output, the inputs that reach it through ops that pass them on."""
-    found = {key_of(x): {index} for index, x in enumerate(graph.inputs)}
-    for op in rewiring.operations(graph):
-        inputs = set().union(*(found.get(key_of(x), ()) for x in op.inputs))
-        if inputs and passes(op):
-            found.update(dict.fromkeys(map(key_of, op.outputs), inputs))
-    return [found.get(key_of(output), set()) for output in graph.outputs]
-
-
 def _changing(body: Any) -> list[int]:
     """The others are what the body captured, which it hands on as they are."""
-    same = _reads(body, lambda op: op.type == "Identity")
+    same = pruning.reads(body, lambda node: node.output_keys if node.type == "Identity" else ())
     return [index for index, sources in enumerate(same) if sources != {index}]
 
 
@@ -67,7 +61,7 @@ def forward(op: Op, *given: tf.Tensor | None) -> list[tf.Tensor | None]:
     tangents = [*given, *[None] * (len(inputs) - len(given))]
     seeded = (index for index, each in enumerate(tangents) if each is not None)
     changing = _changing(body)
-    active = sorted(fed_by(seeded, op.walker.dependencies(body)).intersection(changing))
+    active = sorted(pruning.fed_by(seeded, pruning.dependencies(body)).intersection(changing))
 
     def goes_on(values: _Carried, _: _Carried) -> tf.Tensor:
         return evaluate_graph(condition, _with(inputs, values))[key_of(condition.outputs[0])]
@@ -89,9 +83,9 @@ def forward(op: Op, *given: tf.Tensor | None) -> list[tf.Tensor | None]:
     return _with(tangents, _looped(goes_on, turn, start, shapes, inputs[1])[1])
 
 
-def _passes_rows(op: tf.Operation) -> bool:
-    reads_a_size = entry_for(op.type).shape_only or op.type in batched_lists.SIZES
-    return not (reads_a_size and op.outputs[0].dtype.is_integer)
+def _passes_rows(node: Node) -> Sequence[int]:
+    reads_a_size = entry_for(node.type).shape_only or node.type in batched_lists.SIZES
+    return () if reads_a_size and node.outputs[0].dtype.is_integer else node.output_keys
 
 
 def _with_rows(value: Value, batch: RowBatch) -> tf.Tensor:
@@ -103,11 +97,11 @@ def batched(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> list[
     """For a loop that takes as many turns for every row."""
     body, condition = graphs.loop_body(op), graphs.loop_condition(op)
     seeded = (index for index, value in enumerate(values) if isinstance(value, Rows))
-    varying = fed_by(seeded, _reads(body, _passes_rows))
+    varying = pruning.fed_by(seeded, pruning.reads(body, _passes_rows))
     changing = _changing(body)
     if (
-        varying & _reads(condition, _passes_rows)[0]
-        or graphs.holds_overridden_gradient(op)
+        varying & pruning.reads(condition, _passes_rows)[0]
+        or obstacle([plain_node(op)], Purpose.DIFFERENTIATE)
         or any(_is_optional(body.inputs[index]) for index in varying)
     ):
         return None
@@ -142,10 +136,10 @@ def _is_optional(tensor: tf.Tensor) -> bool:
 
 def _active_variables(op: Op, body: Any, cotangents: Sequence[Adjoint]) -> set[int]:
     """The loop variables that lie, after any number of turns, between a source and a target."""
-    reads = op.walker.dependencies(body)
+    reads = pruning.dependencies(body)
     seeded = (index for index, given in enumerate(cotangents) if given is not None)
     needed = itertools.compress(itertools.count(), op.needs)
-    return upstream(seeded, reads.__getitem__).keys() & fed_by(needed, reads)
+    return upstream(seeded, reads.__getitem__).keys() & pruning.fed_by(needed, reads)
 
 
 def _initial_cotangent(

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from mixedgrad._checks import require, require_count
 from mixedgrad._derivative_losses.example_call import ExampleCall, could_be_rows
-from mixedgrad._functional.arguments import as_python, require_count, seed_pair
+from mixedgrad._functional.arguments import as_python, seed_pair
 from mixedgrad._jacobians.jacobian import Request
 from mixedgrad._jacobians.linearization import Linearization
 from mixedgrad._notices import warn_once
@@ -27,10 +28,8 @@ _WRONG_ARGUMENT = (AttributeError, TypeError, ValueError, tf.errors.InvalidArgum
 
 def checked_kinds(kind: Any) -> tuple[str, ...]:
     kinds = tuple(kind) if isinstance(kind, tuple | list) else (kind,)
-    if not kinds or any(each not in KINDS for each in kinds):
-        raise ValueError(
-            f"`kind` must be one of {KINDS}, or a tuple of them. Received: kind={kind!r}."
-        )
+    are_known = kinds and all(each in KINDS for each in kinds)
+    require(are_known, f"be one of {KINDS}, or a tuple of them", kind=kind)
     return kinds
 
 
@@ -39,10 +38,8 @@ def checked_features(features: Any) -> list[int] | None:
         return None
     given = as_python(features)
     chosen = list(given) if isinstance(given, Sequence) else [given]
-    if not chosen or not all(isinstance(index, numbers.Integral) for index in chosen):
-        raise ValueError(
-            f"`features` must be indices of the last input axis. Received: features={features!r}."
-        )
+    are_indices = chosen and all(isinstance(index, numbers.Integral) for index in chosen)
+    require(are_indices, "be indices of the last input axis", features=features)
     return [int(index) for index in chosen]
 
 
@@ -64,10 +61,8 @@ def checked_budget(max_bytes: Any) -> int | None:
 def _positions(features: list[int] | None, example: tf.TensorShape) -> np.ndarray:
     """Where the chosen inputs lie in a flat example, in the shape that they have."""
     every, width = np.arange(example.num_elements()).reshape(example), example[-1]
-    if features is not None and not all(-width <= index < width for index in features):
-        raise ValueError(
-            f"`features` must index an axis of {width}. Received: features={features!r}."
-        )
+    fit = all(-width <= index < width for index in features or ())
+    require(fit, f"index an axis of {width}", features=features)
     return every if features is None else every[..., features]
 
 

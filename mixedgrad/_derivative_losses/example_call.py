@@ -8,8 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad import _padding
+from mixedgrad._checks import require_flags
 from mixedgrad._dtypes import DIFFERENTIABLE, cast, widen
-from mixedgrad._flags import require_flags
 from mixedgrad._functional.arguments import require_function, value_and_aux
 from mixedgrad._jacobians import cache, independence
 from mixedgrad._jacobians.linearization import Linearization

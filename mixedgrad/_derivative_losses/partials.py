@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from mixedgrad._checks import require
 from mixedgrad._derivative_losses.example_call import ExampleCall
 from mixedgrad._functional.arguments import as_python
 from mixedgrad._jacobians.linearization import Linearization
@@ -24,21 +25,16 @@ def checked_indices(indices: Any) -> tuple[Index, ...]:
         return isinstance(index, Sequence) and all(isinstance(i, numbers.Integral) for i in index)
 
     given = as_python(indices)
-    if not isinstance(given, Sequence) or not given or not all(map(is_index, given)):
-        raise ValueError(
-            "`indices` must be a list with a tuple of input positions for each derivative, such as "
-            f"[(1,), (0, 0, 0)]. Received: indices={indices!r}."
-        )
+    are_indices = isinstance(given, Sequence) and given and all(map(is_index, given))
+    wanted = "be a list with a tuple of input positions for each derivative"
+    require(are_indices, f"{wanted}, such as [(1,), (0, 0, 0)]", indices=indices)
     return tuple(tuple(map(int, index)) for index in given)
 
 
 def _in_range(indices: Sequence[Index], example: tf.TensorShape) -> tuple[Index, ...]:
     size = example.num_elements()
-    if not all(-size <= position < size for index in indices for position in index):
-        raise ValueError(
-            f"`indices` must hold positions among an example's {size} inputs. "
-            f"Received: indices={list(indices)}."
-        )
+    fit = all(-size <= position < size for index in indices for position in index)
+    require(fit, f"hold positions among an example's {size} inputs", indices=list(indices))
     return tuple(tuple(sorted(position % size for position in index)) for index in indices)
 
 

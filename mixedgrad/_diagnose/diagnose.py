@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from mixedgrad._diagnose import verdicts
 from mixedgrad._diagnose.report import LIMITS, Report, Row
-from mixedgrad._dtypes import HALF
+from mixedgrad._dtypes import HALF, all_finite
 from mixedgrad._jacobians.linearization import Linearization
 from mixedgrad._notices import silenced, warn_once
 from mixedgrad._sources import Structure
@@ -65,10 +65,6 @@ def _arrays(gradients: list[Any], scale: float) -> Gradients:
     ]
 
 
-def _are_finite(gradients: Gradients) -> bool:
-    return all(g is None or np.isfinite(g).all() for g in gradients)
-
-
 def _norm(gradients: Gradients) -> float:
     return math.sqrt(sum(np.sum(g**2) for g in gradients if g is not None))
 
@@ -91,7 +87,7 @@ def _stock_gradients(
         except (LookupError, tf.errors.OpError) as error:
             warn_once(f"The stock tape fails on this model, so stock_error is NaN: {error}")
             return [np.full(weight.shape, np.nan) for weight in _trained(batch.model)], scale
-        if scale == 1 or _are_finite(gradients):
+        if scale == 1 or all_finite(gradients):
             return gradients, scale
         scale /= 2
 
@@ -101,7 +97,7 @@ def _row(path: str, exact: Any, measured: tuple[Any, ...], whole: float, dtype: 
         return Row(path, np.nan, np.nan, np.nan, 0.0, 0.0, (0.0, 0.0, 0.0), negligible=True)
     norm = float(np.linalg.norm(exact))
     is_zero = norm <= _NEGLIGIBLE * whole and (norm == 0 or _is_cancellation(exact, measured[2]))
-    negligible = is_zero and _are_finite([exact, measured[0], measured[2]])
+    negligible = is_zero and all_finite([exact, measured[0], measured[2]])
     divisor = (whole if negligible else norm) or 1.0
     error, stock_error, floor = (
         float(np.linalg.norm((0 if g is None else g) - exact)) / divisor for g in measured
@@ -171,7 +167,7 @@ def diagnose(
     )
     floor = _ours(batch, "float32")
     ours = floor if resolved_kernels(kernels) == "float32" else _ours(batch, kernels)
-    stock, scale = _stock_gradients(batch, dtype, is_hopeless=not _are_finite(floor))
+    stock, scale = _stock_gradients(batch, dtype, is_hopeless=not all_finite(floor))
     modes = in_both_modes([batch])
     search = Search(modes)
     repair: Plan | NoCureError

@@ -1,6 +1,5 @@
 """Preparing a function's arguments to be differentiated by, and recording a call on them."""
 
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,11 +17,6 @@ ArgNums = int | Sequence[int]
 def require_function(function: Any) -> None:
     if not callable(function):
         raise TypeError(f"Expected a function to differentiate. Received: {function!r:.200}.")
-
-
-def require_count(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
-        raise ValueError(f"`{name}` must be an integer of at least 1. Received: {name}={value!r}.")
 
 
 def as_python(value: Any) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad import _sources
+from mixedgrad._checks import require
 from mixedgrad._functional.arguments import require_function
 from mixedgrad._functional.transforms import grad
 
@@ -87,8 +88,8 @@ def check_gradients(f: Callable[..., Any], args: Sequence[Any], *, order: int = 
         AssertionError: A derivative doesn't match. The message names its order and input.
     """
     require_function(f)
-    if not isinstance(order, numbers.Integral) or order < 1:
-        raise ValueError(f"`order` must be an integer of at least 1. Received: order={order!r}.")
+    is_count = isinstance(order, numbers.Integral) and order >= 1
+    require(is_count, "be an integer of at least 1", order=order)
     flat = [_in_float64(value) for value in tf.nest.flatten(args)]
     positions = [index for index, value in enumerate(flat) if _is_float(value)]
     if not isinstance(args, tuple | list) or not positions:

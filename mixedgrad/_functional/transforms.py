@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad import _sources
+from mixedgrad._checks import require_flags
 from mixedgrad._dtypes import cast, wide_dtype, widen
-from mixedgrad._flags import require_flags
 from mixedgrad._functional.arguments import (
     ArgNums,
     as_tensors,

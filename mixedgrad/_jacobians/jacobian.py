@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import numbers
 import os
 import pathlib
 from collections.abc import Sequence
@@ -11,7 +10,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._flags import require_flags
+from mixedgrad._checks import is_number, require, require_flags
+from mixedgrad._dtypes import all_finite
 from mixedgrad._jacobians import cache, modes
 from mixedgrad._jacobians.linearization import Linearization
 from mixedgrad._jacobians.sweeps import Limits
@@ -26,12 +26,9 @@ class TooLargeError(MemoryError, ValueError):
 
 
 def _positive(name: str, value: Any) -> None:
-    number = isinstance(value, numbers.Real) or (tf.is_tensor(value) and value.shape == [])
-    if value is not None and (isinstance(value, bool) or not number or not value >= 1):
-        raise ValueError(
-            f"`{name}` must be None or a number of at least 1, such as 2**30. "
-            f"Received: {name}={value!r}."
-        )
+    number = is_number(value) or (tf.is_tensor(value) and value.shape == [])
+    is_valid = value is None or (number and value >= 1)
+    require(is_valid, "be None or a number of at least 1, such as 2**30", **{name: value})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,10 +47,8 @@ class Request:
         parallel_iterations: int | None = None,
         max_bytes: int | None = None,
     ) -> "Request":
-        if mode not in ("auto", "reverse", "forward"):
-            raise ValueError(
-                f"`mode` must be 'auto', 'reverse' or 'forward'. Received: mode={mode!r}."
-            )
+        is_known = mode in ("auto", "reverse", "forward")
+        require(is_known, "be 'auto', 'reverse' or 'forward'", mode=mode)
         require_flags(experimental_use_pfor=vectorize)
         _positive("parallel_iterations", parallel_iterations)
         _positive("max_bytes", max_bytes)
@@ -110,7 +105,7 @@ def _shaped(linear: Linearization, request: Request) -> list[tf.Tensor | None]:
 
 def _eagerly(linear: Linearization, request: Request) -> Sequence[tf.Tensor | None]:
     rows = linear.targets[0].shape[int(request.per_example) :].num_elements()
-    if rows == 1 or not request.limits.vectorize or linear.walk.checker is not None:
+    if rows == 1 or not request.limits.vectorize or linear.is_checked:
         return _shaped(linear, request)
     try:
         return cache.run_traced(lambda traced: _shaped(traced, request), request, linear)
@@ -133,7 +128,7 @@ def _in_best_mode(linear: Linearization, request: Request) -> Sequence[tf.Tensor
         return in_reverse()
     try:
         results = compute(linear, request)
-        if not tf.executing_eagerly() or modes.is_finite(results):  # A graph's can't be looked at.
+        if not tf.executing_eagerly() or all_finite(results):  # A graph's can't be looked at.
             return results
         reason = "it holds an inf or NaN, which forward mode may put elsewhere"
     except tf.errors.OpError as error:  # A device may lack a kernel, in float32 or for many rows.

@@ -23,6 +23,7 @@ class Linearization:
     steps: list[Step]
     targets: Sequence[Leaf]
     sources: Sequence[Leaf]
+    is_checked: bool = False  # By `check_numerics`.
 
     @classmethod
     def of(
@@ -43,7 +44,8 @@ class Linearization:
         if not record.persistent:
             record.release(snapshot)
         walk: Any = record.walker
-        return cls(dataclasses.replace(walk, checker=record.checker), steps, targets, sources)
+        walk = dataclasses.replace(walk, checker=record.checker)
+        return cls(walk, steps, targets, sources, record.checker is not None)
 
     def is_opaque(self) -> bool:
         return any(entry_for(node.type).opaque for node, _ in self.steps)

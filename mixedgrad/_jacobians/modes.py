@@ -3,10 +3,9 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import tensorflow as tf
 
-from mixedgrad._dtypes import cast, wide_dtype
+from mixedgrad._dtypes import all_finite, cast, wide_dtype
 from mixedgrad._jacobians import forward_mode, independence
 from mixedgrad._jacobians.linearization import Linearization
 from mixedgrad._jacobians.sweeps import Limits, Sweep
@@ -120,10 +119,6 @@ def in_mode(linear: Linearization, mode: str, limits: Limits, *, per_example: bo
     return _reverse(linear, limits, per_example=per_example)
 
 
-def is_finite(values: Results) -> bool:
-    return all(each is None or np.isfinite(each.numpy()).all() for each in values)
-
-
 def _has_finite_slopes(linear: Linearization, step: Step) -> bool:
     """Whether an eager step's slopes are finite at the values that it had."""
     node = step.node
@@ -134,7 +129,7 @@ def _has_finite_slopes(linear: Linearization, step: Step) -> bool:
         )
     }
     try:
-        return is_finite(forward_mode.by_rules(linear.walk, [step], seeds, node.output_keys))
+        return all_finite(forward_mode.by_rules(linear.walk, [step], seeds, node.output_keys))
     except LookupError:
         return False
 

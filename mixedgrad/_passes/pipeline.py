@@ -15,7 +15,6 @@ from mixedgrad._dtypes import is_data
 from mixedgrad._passes.form import Gradient, Instruction, Stage
 from mixedgrad._passes.program import Program
 from mixedgrad._record import recorder
-from mixedgrad._record.evaluator import upstream
 from mixedgrad._record.pruning import differentiable_keys
 from mixedgrad._record.record import Record
 from mixedgrad._record.repeating import Purpose, obstacle
@@ -23,6 +22,7 @@ from mixedgrad._rules.scaled import Scaled
 from mixedgrad._rules.walker import Visit
 from mixedgrad._scoped import Scoped
 from mixedgrad._tf import graphs, rewiring
+from mixedgrad._upstream import upstream
 
 Pass = Callable[[Program, Gradient], None]
 _step = Scoped[tuple[tf.Graph | None, list[Callable[[], None]]]]((None, []))

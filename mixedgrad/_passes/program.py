@@ -62,12 +62,8 @@ class Program:
             new.inputs += map(self.value_of, op.inputs)
         return added
 
-    def _read_late(self, ops: Sequence[tf.Operation]) -> list[Instruction]:
-        rewiring.note_as_late(self._graph, ops)
-        return self._read(ops)
-
     def _read_the_rest(self) -> list[Instruction]:
-        return self._read_late(self._graph.get_operations()[len(self.instructions) :])
+        return self._read(self._graph.get_operations()[len(self.instructions) :])
 
     def instruction_of(self, op: tf.Operation) -> Instruction:
         return self._instructions[op]
@@ -94,7 +90,7 @@ class Program:
         read = {x: given[x] for op in ops for x in op.inputs if x in given}
         values = dict(zip((x.key for x in read), self._tensors(read.values()), strict=True))
         evaluate(plain_nodes(map(self._ops.get, ops)), values, run)
-        added = self._read_late(made)
+        added = self._read(made)
         for op, copy in zip(ops, made, strict=True):
             rewiring.order_like(copy, self._ops[op], self._writers_of(op.variables))
         return added

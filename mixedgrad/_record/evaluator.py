@@ -1,15 +1,7 @@
 """The one way to run recorded or traced ops again, on new inputs."""
 
-from collections.abc import (
-    Callable,
-    Collection,
-    Container,
-    Hashable,
-    Iterable,
-    MutableMapping,
-    Sequence,
-)
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Container, MutableMapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -21,7 +13,6 @@ from mixedgrad._tf.runtime import key_of
 
 Values = MutableMapping[int, Any]  # By key.
 Run = Callable[[Node, list[Any]], Sequence[Any]]
-_Item = TypeVar("_Item", bound=Hashable)
 
 
 def run_again(node: Node, inputs: list[Any]) -> Sequence[tf.Tensor]:
@@ -72,18 +63,3 @@ def evaluate_graph(graph: Any, inputs: Sequence[Any], run: Run = run_again) -> V
     given = {x.op for x in graph.inputs}
     nodes = plain_nodes(op for op in rewiring.operations(graph) if op not in given)
     return evaluate(nodes, dict(zip(map(key_of, graph.inputs), inputs, strict=True)), run)
-
-
-def upstream(
-    starts: Iterable[_Item], earlier: Callable[[_Item], Iterable[_Item]]
-) -> dict[_Item, None]:
-    """All that has to run for `starts`, themselves included, each after its `earlier` ones."""
-    ordered: dict[_Item, None] = {}
-    stack, seen = list(starts), set()
-    while stack:
-        if stack[-1] in seen:
-            ordered.setdefault(stack.pop())
-        else:
-            seen.add(stack[-1])
-            stack.extend([each for each in earlier(stack[-1]) if each not in seen])
-    return ordered

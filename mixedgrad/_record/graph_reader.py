@@ -48,7 +48,7 @@ class GraphReader:
             span = spans[number]
             start = max(span.start, self._position if number == self._spans else 0)
             ops = rewiring.operations(span.graph, start, span.stop)
-            snapshot.originals[span.graph] = rewiring.originals(span.graph)
+            snapshot.originals[span.graph] = graphs.notes(span.graph).originals
             for position, op in enumerate(ops, start):
                 self._add(op, position)
         self._spans, self._position = len(spans) - 1, start + len(ops)

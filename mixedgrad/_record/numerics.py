@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from mixedgrad._dtypes import DIFFERENTIABLE
+from mixedgrad._dtypes import DIFFERENTIABLE, all_finite
 from mixedgrad._notices import warn_once
 from mixedgrad._record import graph_nodes
 from mixedgrad._rules.node import Node
@@ -41,11 +40,6 @@ def _users_line() -> str | None:
 def _floats(values: Sequence[Any]) -> list[tf.Tensor]:
     tensors = [value.values if isinstance(value, tf.IndexedSlices) else value for value in values]
     return [t for t in tensors if isinstance(t, tf.Tensor) and t.dtype in DIFFERENTIABLE]
-
-
-def _finite_now(values: Sequence[Any]) -> bool:
-    # NumPy, because a TensorFlow op here would be recorded.
-    return all(np.isfinite(tensor.numpy()).all() for tensor in _floats(values))
 
 
 def _finite_in_graph(values: Sequence[Any]) -> tf.Tensor:
@@ -93,8 +87,8 @@ class Checker:
         if not _floats(made):
             return
         if tf.executing_eagerly():
-            if not _finite_now(made):
-                inherited = node.type == "ReadVariableOp" or not _finite_now(given)
+            if not all_finite(_floats(made)):
+                inherited = node.type == "ReadVariableOp" or not all_finite(_floats(given))
                 raise FloatingPointError(self._message(node, direction, inherited=inherited))
         elif graphs.under_xla():
             warn_once(

@@ -1,18 +1,18 @@
 """Finding the steps that lie between sources and targets."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE
 from mixedgrad._record import graph_nodes
-from mixedgrad._record.evaluator import upstream
 from mixedgrad._rules.node import Node, Step
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._tf import graphs, runtime
 from mixedgrad._tf.runtime import key_of
+from mixedgrad._upstream import upstream
 
 
 def carries_adjoint(value: Any) -> bool:
@@ -84,14 +84,20 @@ def within(step: Step) -> list[Body]:
     return []
 
 
-def dependencies(graph: Any) -> list[set[int]]:
-    """For each output of a function graph, the inputs that it can be differentiated by."""
-    reads = {key_of(x): {i} for i, x in enumerate(graph.inputs) if carries_adjoint(x)}
+def reads(graph: Any, passed: Callable[[Node], Iterable[int]]) -> list[set[int]]:
+    """For each output of a function graph, the inputs that reach it by the `passed` keys."""
+    found = {key_of(x): {index} for index, x in enumerate(graph.inputs)}
     for node in graph_nodes.nodes_of(graph):
-        inputs = set().union(*(reads.get(key, ()) for key in node.input_keys))
-        if inputs and not entry_for(node.type).cut:
-            reads.update(dict.fromkeys(differentiable_keys(node), inputs))
-    return [reads.get(key_of(output), set()) for output in graph.outputs]
+        if inputs := set().union(*(found.get(key, ()) for key in node.input_keys)):
+            found.update(dict.fromkeys(passed(node), inputs))
+    return [found.get(key_of(output), set()) for output in graph.outputs]
+
+
+def dependencies(graph: Any) -> list[set[int]]:
+    """For each output, the inputs that it can be differentiated by."""
+    floats = {index for index, x in enumerate(graph.inputs) if carries_adjoint(x)}
+    found = reads(graph, lambda node: () if entry_for(node.type).cut else differentiable_keys(node))
+    return [inputs & floats for inputs in found]
 
 
 def fed_by(start: Iterable[int], reads: Sequence[set[int]]) -> set[int]:

@@ -84,7 +84,9 @@ class Record:
     def checkpoints(self) -> list[range]:
         """The positions of those that the current graph has gained since then."""
         graph = graphs.current_graph()
-        return [span for span in graphs.checkpoints(graph) if span.start >= self.start_in(graph)]
+        return [
+            span for span in graphs.notes(graph).checkpoints if span.start >= self.start_in(graph)
+        ]
 
     def snapshot(self) -> Snapshot:
         if not self._spans:

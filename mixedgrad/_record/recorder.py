@@ -25,7 +25,7 @@ class _Recording(threading.local):
     def __init__(self) -> None:
         self.records: list[Record] = []
         self.calling: Any = None  # The `tf.function` that is about to announce its call.
-        self.callback: Any = None  # By which TensorFlow tells this thread of each op.
+        self.callback = contextlib.ExitStack()  # By which TensorFlow tells this thread of each op.
         self.checkpoints: Any = None  # Inside an eager checkpoint: what drops the values.
 
 
@@ -115,9 +115,14 @@ def _without_unread_values(node: Node) -> Node:
     return kept
 
 
-def on_eager_op(op_type: str, inputs: Any, attrs: Any, outputs: Any) -> None:
-    if inputs:
+def on_op(op_type: str, inputs: Any, attrs: Any, outputs: Any, is_eager: bool) -> None:
+    if is_eager and inputs and thread.records:
         _add(_eager_node(op_type, inputs, outputs or (), attrs=attrs or ()))
+    elif not is_eager and outputs:
+        graphs.note_layer(outputs[0].op, keras_internals.running_layer())
+        for record in thread.records:
+            if record.checker is not None and not record.eager:
+                record.checker.forward_in_graph(outputs[0].op, record.tracked)
 
 
 def on_remade(key: int, tensor: tf.Tensor) -> None:
@@ -145,14 +150,6 @@ def on_graph_call(results: Sequence[Any]) -> None:
     for result in filter(tf.is_symbolic_tensor, results):
         if result.op.type in graphs.CALLS:
             graphs.note_layer(result.op, keras_internals.running_layer())
-
-
-def on_graph_op(outputs: Sequence[tf.Tensor]) -> None:
-    if outputs:
-        graphs.note_layer(outputs[0].op, keras_internals.running_layer())
-    for record in thread.records:
-        if outputs and record.checker is not None and not record.eager:
-            record.checker.forward_in_graph(outputs[0].op, record.tracked)
 
 
 def _composite_node(name: str, outputs: Any, inputs: Any, backward: Callable[..., Any]) -> Node:

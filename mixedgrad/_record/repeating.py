@@ -44,7 +44,7 @@ def _has_custom_gradient(op: tf.Operation) -> bool:
     """A copy would keep a rule that reads the original's tensors."""
     if op.type not in graphs.CALLS and graphs.overridden_gradient(op) is not None:
         return not composites.has_known_gradient(op)
-    return any(graphs.overrides_gradient(x) and x.op not in graphs.CALLS for x in _within(op))
+    return any(graphs.overriding_name(x) and x.op not in graphs.CALLS for x in _within(op))
 
 
 def _can_stand_in(node: Node, until: float) -> bool:

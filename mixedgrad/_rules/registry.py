@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -104,7 +103,6 @@ class Entry:
 
 _DEFAULT = Entry()
 _entries: dict[str, Entry] = {}
-ENTRIES = types.MappingProxyType(_entries)
 
 
 def register(*op_types: str, **fields: Any) -> None:

@@ -49,9 +49,6 @@ class Walker(Protocol):
     @property
     def options(self) -> Options: ...
 
-    @property
-    def checker(self) -> Any: ...
-
     def run(
         self,
         steps: list[Step],
@@ -75,9 +72,6 @@ class Walker(Protocol):
         self, graph: Any, inputs: Sequence[Any], tangents: Sequence[Any]
     ) -> tuple[list[tf.Tensor], list[tf.Tensor | None]]:
         """Runs a function graph's ops again, and returns its outputs and their tangents."""
-
-    def dependencies(self, graph: Any) -> list[set[int]]:
-        """For each output of a function graph, the inputs that it can be differentiated by."""
 
     def vjp(
         self, function: Callable[[], Sequence[Any]], sources: Sequence[Any]

@@ -4,8 +4,7 @@ import contextlib
 import dataclasses
 import enum
 import math
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -17,6 +16,7 @@ from mixedgrad._rules.node import Node
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import Rerun, entry_for
 from mixedgrad._rules.walker import Walker
+from mixedgrad._scoped import Scoped
 from mixedgrad._tf import op_defs, runtime
 from mixedgrad._tf.runtime import key_of
 
@@ -199,28 +199,13 @@ class Judge:
         return (Kind.OVERFLOW, peak) if peak > _LARGEST else (Kind.NOT_FINITE, 0)
 
 
-@contextlib.contextmanager
-def hearing(listener: Callable[[Node], None]) -> Iterator[None]:
+def hearing(listener: Callable[[Node], None]) -> contextlib.AbstractContextManager[None]:
     """Shows `listener` each eager op of this thread, except those that it runs itself."""
-    thread, busy = threading.current_thread(), False
+    busy = Scoped(False)
 
-    def on_op(
-        op_type: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
-    ) -> Any:
-        nonlocal busy
-        if graph is not None:  # There our result becomes the op's.
-            return None if outputs is None else list(outputs)
-        if not busy and outputs and threading.current_thread() is thread:
-            busy = True
-            try:
-                with recorder.unrecorded(), np.errstate(all="ignore"):
-                    listener(Node(op_type, (), (), list(inputs or ()), list(outputs), attrs or ()))
-            finally:
-                busy = False
-        return None
+    def on_op(op_type: str, inputs: Any, attrs: Any, outputs: Any, is_eager: bool) -> None:
+        if is_eager and outputs and not busy.value:
+            with busy.set(True), recorder.unrecorded(), np.errstate(all="ignore"):
+                listener(Node(op_type, (), (), list(inputs or ()), list(outputs), attrs or ()))
 
-    runtime.add_op_callback(on_op)
-    try:
-        yield
-    finally:
-        runtime.remove_op_callback(on_op)
+    return runtime.on_each_op(on_op)

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
+from mixedgrad._checks import require_built
+from mixedgrad._dtypes import all_finite
 from mixedgrad._stabilize import moves, saving
 from mixedgrad._stabilize.batches import Batch, batches_of
 from mixedgrad._stabilize.findings import Kind, path_of
 from mixedgrad._stabilize.search import Search, described
 from mixedgrad._stabilize.trials import Pass, floats_in
-from mixedgrad._tf import keras_internals, keras_layers, private
+from mixedgrad._tf import keras_internals, keras_layers
 
 _SHOWN = 8
 
@@ -72,17 +73,13 @@ class Float32FailsError(NoCureError):
     """Nor would any other dtype."""
 
 
-def _is_finite(values: Any) -> bool:
-    return all(np.isfinite(each).all() for each in floats_in(values))
-
-
 def _culprit(batch: Batch) -> str:
     given = {"x": batch.x, "y": batch.y, "sample_weight": batch.sample_weight}
     for name, values in given.items():
-        if not _is_finite(values):
+        if not all_finite(floats_in(values)):
             return f"{name} holds inf or NaN. Clean the data"
     for weight in batch.model.weights:
-        if not _is_finite(tf.convert_to_tensor(weight)):
+        if not all_finite(floats_in(tf.convert_to_tensor(weight))):
             return f"the weight {weight.path} holds inf or NaN. Load weights from before that"
     return (
         "all are finite, so look for extreme values, or a log, root or division at 0 "
@@ -168,12 +165,7 @@ def stabilize(model: keras.Model, x: Any, y: Any = None, *, sample_weight: Any =
     Raises:
         ValueError: If float32 fails too, or if no move is a cure. The model is then unchanged.
     """
-    private.require_tensorflow_backend()
-    if not isinstance(model, keras.Model) or not model.built:
-        raise ValueError(
-            f"stabilize needs a built Keras model. Received: {model!r:.200}. "
-            "Call the model on a batch first, or wrap a single layer in keras.Sequential."
-        )
+    require_built(model, "stabilize")
     batches = in_both_modes(batches_of(model, x, y, sample_weight))
     search = Search(batches)
     try:

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from mixedgrad._dtypes import all_finite
 from mixedgrad._notices import silenced
 from mixedgrad._rules.node import Node
 from mixedgrad._stabilize import moves
@@ -122,4 +123,4 @@ class Pass:
     def is_finite(self) -> bool:
         """An output may be -inf, as a masked logit is."""
         fine = all(np.max(each, initial=0) < np.inf for each in self.outputs)
-        return fine and all(np.isfinite(each).all() for each in self.loss)
+        return fine and all_finite(self.loss)

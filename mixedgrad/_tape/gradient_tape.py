@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 import tensorflow as tf
 
 from mixedgrad import _sources
+from mixedgrad._checks import require_flags
 from mixedgrad._dtypes import rounded
-from mixedgrad._flags import require_flags
 from mixedgrad._jacobians.jacobian import Request, jacobians, require_room
 from mixedgrad._jacobians.linearization import Linearization
 from mixedgrad._memory.choice import passes_for

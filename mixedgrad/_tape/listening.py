@@ -19,8 +19,7 @@ from mixedgrad._tf.patches import held
 def start(record: Record) -> None:
     record.patches = held(*_PATCHES, *(_EAGER_PATCHES if tf.executing_eagerly() else ()))
     if not thread.records:
-        thread.callback = _callback_for(thread.records)
-        runtime.add_op_callback(thread.callback)
+        thread.callback.enter_context(runtime.on_each_op(recorder.on_op))
     record.begin()
     thread.records.append(record)
 
@@ -29,7 +28,7 @@ def stop(record: Record) -> None:
     thread.records.remove(record)
     record.end()
     if not thread.records:
-        runtime.remove_op_callback(thread.callback)
+        thread.callback.close()
     record.patches.close()
 
 
@@ -65,7 +64,7 @@ def _wrap_slow_path(original: Callable[..., None]) -> Callable[..., None]:
     def record_gradient(op_type: str, inputs: Any, attrs: Any, outputs: Any) -> None:
         original(op_type, inputs, attrs, outputs)
         if thread.records and tf.executing_eagerly():
-            recorder.on_eager_op(op_type, inputs, attrs, outputs)
+            recorder.on_op(op_type, inputs, attrs, outputs, True)
 
     return record_gradient
 
@@ -183,18 +182,3 @@ _EAGER_PATCHES = (
     runtime.patch_py_function(_wrap_py_function),
     _ANNOUNCEMENTS[0],
 )
-
-
-def _callback_for(records: list[Record]) -> Callable[..., Any]:
-    def on_op(
-        op_type: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
-    ) -> Any:
-        # `MirroredStrategy`'s replica threads share one list of callbacks.
-        if thread.records is records and graph is None:
-            recorder.on_eager_op(op_type, inputs, attrs, outputs)
-        elif thread.records is records:
-            recorder.on_graph_op(outputs)
-        # In a graph this becomes the op's result. We were given a tuple, and callers expect a list.
-        return None if graph is None or outputs is None else list(outputs)
-
-    return on_op

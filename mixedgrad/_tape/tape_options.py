@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
-import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec
 
-from mixedgrad._flags import require_flags
+from mixedgrad._checks import is_number, require, require_flags
 from mixedgrad._half_kernels.kernel_choice import KERNELS
 from mixedgrad._scoped import Scoped
 
@@ -38,14 +37,11 @@ def require_valid(options: TapeOptions) -> None:
         )
     require_flags(**{name: options.get(name) for name in ("check_numerics", "rescale")})
     kernels = options.get("kernels", "auto")
-    if not isinstance(kernels, str) or kernels not in KERNELS:
-        raise ValueError(f"`kernels` must be one of {KERNELS}. Received: kernels={kernels!r}.")
+    is_known = isinstance(kernels, str) and kernels in KERNELS
+    require(is_known, f"be one of {KERNELS}", kernels=kernels)
     share = options.get("activation_memory", 1.0)
-    if isinstance(share, bool) or not isinstance(share, numbers.Real) or not 0 < float(share) <= 1:
-        raise ValueError(
-            "`activation_memory` must be a share above 0 and up to 1, such as 0.25. "
-            f"Received: activation_memory={share!r}."
-        )
+    is_share = is_number(share) and 0 < float(share) <= 1
+    require(is_share, "be a share above 0 and up to 1, such as 0.25", activation_memory=share)
 
 
 def by_default(options: TapeOptions) -> contextlib.AbstractContextManager[TapeOptions]:

@@ -19,7 +19,7 @@ from mixedgrad._jacobians import forward_mode
 from mixedgrad._memory.checkpoints import recall
 from mixedgrad._record import graph_nodes, recorder
 from mixedgrad._record.numerics import Checker
-from mixedgrad._record.pruning import carries_adjoint, dependencies, prune
+from mixedgrad._record.pruning import carries_adjoint, prune
 from mixedgrad._record.record import Record
 from mixedgrad._rules import lists
 from mixedgrad._rules.adjoints import Adjoints, dense_or_zeros
@@ -144,9 +144,6 @@ class Walk:
         inside, outputs = bodies.rerun(graph, inputs, [each is not None for each in tangents])
         seeds = {k: t for k, t in zip(inside.input_keys, tangents, strict=True) if t is not None}
         return outputs, forward_mode.by_rules(self, inside.steps, seeds, inside.output_keys)
-
-    def dependencies(self, graph: Any) -> list[set[int]]:
-        return dependencies(graph)
 
     def _record(
         self, function: Callable[[], Sequence[Any]], sources: Sequence[Any]

@@ -110,11 +110,6 @@ def checkpointed(decorator: Any) -> Callable[..., Any] | None:
     return _closure_of(decorator._f).get("f") if is_ours else None
 
 
-def _keep(value: Any, graph: tf.Graph) -> None:
-    graph._mixedgrad_kept = getattr(graph, "_mixedgrad_kept", [])
-    graph._mixedgrad_kept.append(value)
-
-
 class _WeakRule:
     def __init__(self, rule: Callable[..., Any]) -> None:
         self.held: Callable[[], Any] = weakref.ref(rule)
@@ -133,7 +128,7 @@ def _register_weakly(name: str, rule: Callable[..., Any]) -> None:
 def register_gradient_for(graph: tf.Graph, name: str, rule: Callable[..., Any]) -> None:
     """For as long as `graph` lives, or a function around it, which may hold copies of its ops."""
     for each in graphs.enclosing_graphs(graph)[:-1] or [graph]:
-        _keep(rule, each)
+        graphs.notes(each).kept_alive.append(rule)
     _register_weakly(name, rule)
 
 
@@ -150,7 +145,7 @@ def release_custom_gradients_with(owner: tf.Graph, graph: tf.Graph) -> None:
         name = graphs.overridden_gradient(op) if op.type == "IdentityN" else None
         rule = registry.get(name, {}).get("type")
         if name and "tape_grad_fn" in _closure_of(rule):
-            _keep(rule, owner)
+            graphs.notes(owner).kept_alive.append(rule)
             _register_weakly(name, rule)
 
 
@@ -173,7 +168,7 @@ def running_instead(op: tf.Operation, body: Callable[..., Any]) -> Iterator[None
 def replace_host_body(op: tf.Operation, body: Callable[..., Any]) -> None:
     twin = copy.copy(_script._py_funcs.get(op.get_attr("token").decode()))
     twin._func = body
-    _keep(twin, op.graph)  # A token is a weak reference.
+    graphs.notes(op.graph).kept_alive.append(twin)  # A token is a weak reference.
     _set_token(op, _script._py_funcs.insert(twin))
 
 

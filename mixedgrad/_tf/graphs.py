@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import inspect
 import types
@@ -76,6 +77,28 @@ class RowGraph(FuncGraph):  # type: ignore[misc, valid-type]
         return super().capture(tensor, *args, **kwargs)
 
 
+@dataclasses.dataclass
+class Notes:
+    """What mixedgrad keeps with a graph.
+
+    Attributes:
+        checkpoints: The positions of the ops that each checkpoint made, in the order of their ends.
+        originals: For the key of each copy that a pass made, the key that it stands for.
+        is_vectorized: Whether batching rules have made some of its ops.
+    """
+
+    checkpoints: list[range] = dataclasses.field(default_factory=list)
+    originals: dict[int, int] = dataclasses.field(default_factory=dict)
+    is_vectorized: bool = False
+    constants: dict[Hashable, tf.Tensor] = dataclasses.field(default_factory=dict)
+    kept_alive: list[Any] = dataclasses.field(default_factory=list)
+
+
+def notes(graph: tf.Graph) -> Notes:
+    graph._mixedgrad_notes = getattr(graph, "_mixedgrad_notes", None) or Notes()
+    return graph._mixedgrad_notes
+
+
 def current_graph() -> tf.Graph:
     return tf.compat.v1.get_default_graph()
 
@@ -100,9 +123,7 @@ def requested_device() -> str:
 
 def shared_constant(key: Hashable, value: Any) -> tf.Tensor:
     """One copy for each graph and device. A branch's gradient can't capture an eager tensor."""
-    graph = current_graph()
-    constants = graph._mixedgrad_constants = getattr(graph, "_mixedgrad_constants", {})
-    place = key, requested_device()
+    constants, place = notes(current_graph()).constants, (key, requested_device())
     if place not in constants:
         constants[place] = tf.constant(value)
     return constants[place]
@@ -123,21 +144,6 @@ def note_layer(op: tf.Operation, layer: Any) -> None:
 
 def noted_layer(op: tf.Operation) -> Any:
     return getattr(op, "_mixedgrad_layer", lambda: None)()
-
-
-def note_vectorized(graph: tf.Graph) -> None:
-    graph._mixedgrad_vectorized = True
-
-
-def is_vectorized(graph: tf.Graph) -> bool:
-    """Whether batching rules have made some of its ops."""
-    return hasattr(graph, "_mixedgrad_vectorized")
-
-
-def checkpoints(graph: tf.Graph) -> list[range]:
-    """The positions of the ops that each `tf.recompute_grad` made, in the order of their ends."""
-    graph._mixedgrad_checkpoints = getattr(graph, "_mixedgrad_checkpoints", [])
-    return graph._mixedgrad_checkpoints
 
 
 def outside_control_flow(graph: tf.Graph) -> tf.Graph:
@@ -209,26 +215,14 @@ def overridden_gradient(op: tf.Operation) -> str | None:
         return None
 
 
-def overrides_gradient(node: Any) -> bool:
+def overriding_name(node: Any) -> str | None:
     """The same for a `NodeDef`."""
-    return "_gradient_op_type" in node.attr
-
-
-def overriding_name(node: Any) -> str:
-    return node.attr["_gradient_op_type"].s.decode()
+    return node.attr["_gradient_op_type"].s.decode() if "_gradient_op_type" in node.attr else None
 
 
 def serial(op: tf.Operation) -> int:
     """A number that is larger for an op that its graph gained later."""
     return op._id
-
-
-def holds_overridden_gradient(op: tf.Operation) -> bool:
-    """Whether a call, a loop or a branch has such an op inside.
-
-    A copy of that op would keep a rule that reads the original's tensors.
-    """
-    return any(map(overrides_gradient, nodes_within(op)))
 
 
 def function_definition(name: str) -> Any:

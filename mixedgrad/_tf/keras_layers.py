@@ -14,7 +14,6 @@ from mixedgrad._tf.patches import Patch
 from mixedgrad._tf.private import private, require_attribute
 
 _scopes = private("keras.src.backend.common.stateless_scope", "get_stateless_scope")
-_masking = private("keras.src.backend.common.masking", "get_keras_mask", "set_keras_mask")
 _saving = private("keras.src.saving.saving_lib", "_serialize_model_as_json")
 _legacy = private("keras.src.legacy.saving.legacy_h5_format", "save_model_to_hdf5")
 _Function = private(
@@ -68,15 +67,14 @@ def compiled_loss(
 
 def bookmark(arguments: Any) -> Callable[[], None]:
     """A way to put back what a call in a stateless scope changes: state, losses, inputs' masks."""
-    masks = [(x, _masking.get_keras_mask(x)) for x in keras.tree.flatten(arguments)]
+    masks = [(x, keras_internals.mask_of(x)) for x in keras.tree.flatten(arguments)]
     scope = _scopes.get_stateless_scope()
     state, losses = dict(scope.state_mapping), list(scope.losses)
 
     def rewind() -> None:
         scope.state_mapping, scope.losses = dict(state), list(losses)
         for x, mask in masks:
-            if mask is not None:
-                _masking.set_keras_mask(x, mask)
+            keras_internals.with_mask(x, mask)
 
     return rewind
 

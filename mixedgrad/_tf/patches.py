@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from mixedgrad._tf.private import unsupported
 
 Wrap = Callable[[Any], Any]
+Method = Callable[..., Any]  # The original of a method that is wrapped, bound to its object.
 
 # What we left under someone else's patch, and the original that each only calls now.
 _left_behind: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()

@@ -1,9 +1,11 @@
 """TensorFlow's private eager machinery: tensor identity, the stock tape's state, hook points."""
 
+import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -125,13 +127,24 @@ def announce(name: str, outputs: list[Any], inputs: list[Any], backward: Any) ->
     _record.record_operation(name, outputs, inputs, backward)
 
 
-def add_op_callback(callback: Callable[..., None]) -> None:
+@contextlib.contextmanager
+def on_each_op(listener: Callable[[str, Any, Any, Any, bool], None]) -> Iterator[None]:
+    """Shows `listener` this thread's ops: the type, inputs, attributes, outputs, and if eager."""
+    thread = threading.get_ident()
+
+    def callback(*op: Any, op_name: Any = None, graph: Any = None) -> Any:
+        op_type, inputs, attrs, outputs = op[:4]
+        if threading.get_ident() == thread:  # `MirroredStrategy`'s threads share their callbacks.
+            listener(op_type, inputs, attrs, outputs, graph is None)
+        # In a graph this becomes the op's result. We were given a tuple, and callers expect a list.
+        return None if graph is None or outputs is None else list(outputs)
+
     # Not `op_callbacks.add_op_callback`: its removal resets a global that other threads rely on.
     _context.context().add_op_callback(callback)
-
-
-def remove_op_callback(callback: Callable[..., None]) -> None:
-    _context.context().remove_op_callback(callback)
+    try:
+        yield
+    finally:
+        _context.context().remove_op_callback(callback)
 
 
 def eager_attr(op_type: str, attrs: Sequence[Any], name: str) -> Any:

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
+from mixedgrad._record.graph_nodes import plain_node
+from mixedgrad._record.repeating import Purpose, obstacle
 from mixedgrad._shapes import as_vector, dims_of, join
 from mixedgrad._tf import graphs, op_defs
 
@@ -186,7 +188,7 @@ def result_dims(op: tf.Operation, sizes: tf.Tensor) -> list[Any]:
 
 def call(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> list[Value] | None:
     """Runs a called function's ops by their own rules, and keeps it compiled if it was."""
-    if graphs.holds_overridden_gradient(op):
+    if obstacle([plain_node(op)], Purpose.DIFFERENTIATE):
         return None
     graph = graphs.function_graph(op.get_attr("f").name, [x.shape for x in op.inputs])
     if graphs.under_xla() or not graphs.must_compile(op):

@@ -9,10 +9,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._record.evaluator import evaluate, upstream
+from mixedgrad._record.evaluator import evaluate
 from mixedgrad._rules.registry import has_effects
 from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of
+from mixedgrad._upstream import upstream
 from mixedgrad._vectorize.row_program import RowProgram
 
 

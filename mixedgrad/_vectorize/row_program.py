@@ -12,6 +12,7 @@ from mixedgrad._rules.registry import entry_for, has_effects
 from mixedgrad._shapes import estimated_size
 from mixedgrad._tf import graphs, rewiring
 from mixedgrad._tf.runtime import key_of
+from mixedgrad._upstream import upstream
 
 # Batching rules tile and transpose their operands, and kernels have scratch space.
 _OVERHEAD = 4
@@ -40,15 +41,12 @@ class RowProgram:
                 None if y is None else tf.identity(tf.convert_to_tensor(y))
                 for y in function(*inputs)
             ]
-        wanted = {key_of(output) for output in outputs if output is not None}
-        given = {key_of(inside) for _, inside in graphs.captures(graph)} | set(map(key_of, inputs))
-        nodes = []
-        for node in reversed(plain_nodes(rewiring.operations(graph))):
-            keys, effect = node.output_keys, node.type == "Assert" or has_effects(node.type)
-            if given.isdisjoint(keys) and (effect or not wanted.isdisjoint(keys)):
-                nodes.append(node)
-                wanted.update(node.input_keys)
-        return cls(graph, inputs, outputs, nodes[::-1])
+        given = {x.op for x in (*inputs, *(inside for _, inside in graphs.captures(graph)))}
+        ops = [op for op in rewiring.operations(graph) if op not in given]
+        ends = [op for op in ops if op.type == "Assert" or has_effects(op.type)]
+        ends += [y.op for y in outputs if y is not None]
+        needed = upstream(ends, lambda op: (x.op for x in op.inputs))
+        return cls(graph, inputs, outputs, plain_nodes(op for op in ops if op in needed))
 
     def captured(self) -> dict[int, Any]:
         """What the graph reads from outside, by the key that it has inside."""

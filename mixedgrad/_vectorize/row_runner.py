@@ -49,7 +49,7 @@ def _batched(op: tf.Operation, values: Sequence[Value], count: Any) -> Sequence[
 
 
 def _run(count: Any, summed: Container[int], node: Node, values: list[Value]) -> list[Value]:
-    graphs.note_vectorized(graphs.current_graph())
+    graphs.notes(graphs.current_graph()).is_vectorized = True
     results = _batched(node.op, values, count)
     for output, result in zip(node.outputs, results, strict=True):
         _restore_shape(result, output, count)

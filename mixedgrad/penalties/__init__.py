@@ -13,8 +13,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from mixedgrad._checks import require_count
 from mixedgrad._dtypes import cast, widen
-from mixedgrad._functional.arguments import require_count, require_function, seed_pair
+from mixedgrad._functional.arguments import require_function, seed_pair
 from mixedgrad._tf.runtime import converted, unconverted
 from mixedgrad.penalties import _norms
 

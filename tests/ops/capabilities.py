@@ -25,7 +25,7 @@ RULES = ("pullback", "forward", "taylor", "batching", "axis", "scaled", "steep",
 
 def capabilities(op_type):
     """Those that a test must be seen to use. An op that cuts paths has that one alone."""
-    entry = registry.ENTRIES[op_type]
+    entry = registry._entries[op_type]
     found = {name for name in (*RULES, "curve") if getattr(entry, name) is not None}
     if entry.pullback is stock.stock_without_gaps and not stock.registered(op_type):
         found.remove("pullback")  # Nobody has written one.
@@ -44,7 +44,7 @@ def noting_uses():
         op_type: dataclasses.replace(
             entry, **{n: noted(op_type, n, getattr(entry, n)) for n in RULES if getattr(entry, n)}
         )
-        for op_type, entry in registry.ENTRIES.items()
+        for op_type, entry in registry._entries.items()
     }
     value = curves._value
     with (

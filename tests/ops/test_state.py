@@ -49,7 +49,7 @@ CUTS = {
         **BOX(x), **SEED
     )[2],
 }
-ASSIGNMENTS = [name for name, entry in registry.ENTRIES.items() if entry.assigns]
+ASSIGNMENTS = [name for name, entry in registry._entries.items() if entry.assigns]
 
 
 def assigned(name, x):
@@ -74,7 +74,7 @@ def test_an_op_that_ends_a_path_by_its_nature_is_explained(name):
         tape.watch(x)
         y = tf.cast(CUTS[name](x) if name in CUTS else assigned(name, x), "float32") * 2
     assert tape.gradient(y, x) is None
-    assert f"{name}: {registry.ENTRIES[name].cut}" in tape.explain(y, x)
+    assert f"{name}: {registry._entries[name].cut}" in tape.explain(y, x)
 
 
 @pytest.mark.parametrize(
@@ -189,10 +189,10 @@ def test_an_eager_tape_around_a_compiled_loop_says_what_to_do():
 
 
 def test_a_second_entry_for_an_op_is_refused():
-    before = registry.ENTRIES["Mul"]
+    before = registry._entries["Mul"]
     with pytest.raises(ValueError, match="a second for Mul"):
         registry.register("Unheard", "Mul")
-    assert (registry.ENTRIES["Mul"], "Unheard" in registry.ENTRIES) == (before, False)
+    assert (registry._entries["Mul"], "Unheard" in registry._entries) == (before, False)
 
 
 def test_stateful_loops_and_branches():

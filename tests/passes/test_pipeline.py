@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 
 import mixedgrad as mg
-from mixedgrad._record.evaluator import upstream
 from mixedgrad._tape import gradient_tape
 from mixedgrad._tf import rewiring
+from mixedgrad._upstream import upstream
 from tests.support import assert_close, gradient, mlp, normal, values
 
 

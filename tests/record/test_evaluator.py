@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from mixedgrad._record.evaluator import evaluate, evaluate_graph, upstream
+from mixedgrad._record.evaluator import evaluate, evaluate_graph
 from mixedgrad._record.graph_nodes import plain_nodes
 from mixedgrad._record.record import Record
 from mixedgrad._record.repeating import Purpose, obstacle
 from mixedgrad._tape import listening
 from mixedgrad._tape.walk import Walk
 from mixedgrad._tf.runtime import key_of
+from mixedgrad._upstream import upstream
 from tests.support import assert_close, normal
 
 

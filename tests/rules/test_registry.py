@@ -117,11 +117,11 @@ def test_no_entry_or_capability_lacks_a_row(once):
         for name in (*test_state.CUTS, *test_state.ASSIGNMENTS, "Assert", "VariableShape")
     }
     for name, others in ALIKE.items():
-        assert all(registry.ENTRIES[each] is registry.ENTRIES[name] for each in others.split())
+        assert all(registry._entries[each] is registry._entries[name] for each in others.split())
         used |= {(each, rule) for each in others.split() for op, rule in used if op == name}
     lacking = [
         (name, capability)
-        for name, entry in registry.ENTRIES.items()
+        for name, entry in registry._entries.items()
         for capability in capabilities.capabilities(name)
         if (name, capability) not in used and not is_boolean(name)
     ]
@@ -130,7 +130,7 @@ def test_no_entry_or_capability_lacks_a_row(once):
 
 def test_every_rule_in_tensorflows_registry_is_swept(once):
     results = list(map(once, TABLE))
-    seen = set(registry.ENTRIES).union(*(types for _, types in results))
+    seen = set(registry._entries).union(*(types for _, types in results))
     excused = tuple(" ".join(NOT_SWEPT.values()).split())
     unseen = [name for name in dir(tf.raw_ops) if stock.registered(name) and name not in seen]
     assert [name for name in unseen if not name.startswith(excused)] == []

@@ -16,7 +16,7 @@ FIXED = {"Betainc": 2, "Igamma": 1, "Igammac": 1, "Polygamma": 1, "Zeta": 1}
 CALLED = {"Silu": tf.nn.silu, "Tanh64": lambda x: tf.cast(tf.tanh(tf.cast(x, "float64")), x.dtype)}
 ELEMENTWISE = sorted(
     name
-    for name, entry in registry.ENTRIES.items()
+    for name, entry in registry._entries.items()
     if entry.axis is example_axis.elementwise
     and name not in ("BroadcastTo", "Cast", "Select", "SelectV2", "AddN", "EnsureShape")
     and name not in ("Angle", "Complex", "ComplexAbs", "Conj", "Imag", "Real")

@@ -13,7 +13,7 @@ import tensorflow as tf
 from mixedgrad._dtypes import is_data
 from mixedgrad._memory.checkpoints.forgetting import Checkpoint, Forgotten
 from mixedgrad._record import recorder
-from mixedgrad._record.evaluator import evaluate, upstream
+from mixedgrad._record.evaluator import evaluate
 from mixedgrad._record.graph_nodes import plain_nodes
 from mixedgrad._record.repeating import Purpose, obstacle
 from mixedgrad._rules.declared import held_back
@@ -23,6 +23,7 @@ from mixedgrad._rules.scaled import Scaled
 from mixedgrad._rules.walker import Adjoint, Walker
 from mixedgrad._tf import graphs, op_defs
 from mixedgrad._tf.runtime import key_of
+from mixedgrad._upstream import upstream
 
 _EXACT = {tf.int32, tf.int64, tf.bool}
 
@@ -95,11 +96,13 @@ def _checkpoint_of(nodes: Iterable[Node]) -> Checkpoint:
 
 def with_checkpoints(graph: tf.Graph, nodes: Sequence[Node]) -> list[Node]:
     """A body's nodes, each with the innermost checkpoint around it."""
-    made = graph.get_operations() if graphs.checkpoints(graph) else []
-    groups = [made[span.start : span.stop] for span in graphs.checkpoints(graph)]
+    made = graph.get_operations() if graphs.notes(graph).checkpoints else []
+    groups = [made[span.start : span.stop] for span in graphs.notes(graph).checkpoints]
     groups += [_inside(node) for node in nodes if _is_stock_checkpoint(node)]
     around: dict[tf.Operation, Checkpoint] = {}
-    if graphs.is_vectorized(graph) and graphs.under_xla():  # Batching rules compute their axes.
+    if (
+        graphs.notes(graph).is_vectorized and graphs.under_xla()
+    ):  # Batching rules compute their axes.
         every = graph.get_operations()
         around = dict.fromkeys(every, _checkpoint_of(plain_nodes(filter(_makes_a_shape, every))))
     for ops in reversed(groups):

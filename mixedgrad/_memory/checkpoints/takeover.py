@@ -32,7 +32,7 @@ def checkpoint() -> Iterator[None]:
         graph = graphs.current_graph()
         start = graph.num_operations()
         yield
-        graphs.checkpoints(graph).append(range(start, graph.num_operations()))
+        graphs.notes(graph).checkpoints.append(range(start, graph.num_operations()))
     # A stock tape keeps the values in any case, and wouldn't know ours for the same.
     elif recorder.eager_records() and not runtime.stock_tape_is_recording():
         with forgetting.without_values():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from mixedgrad._memory.recompute.gates import Gates
 from mixedgrad._passes.form import Instruction, Stage, Value
 from mixedgrad._passes.program import Program
-from mixedgrad._record.evaluator import upstream
+from mixedgrad._upstream import upstream
 
 
 def read_copies(

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from mixedgrad._record.evaluator import upstream
 from mixedgrad._rules.registry import entry_for
 from mixedgrad._tape.factors import Factors
 from mixedgrad._tape.gradient_tape import GradientCall
@@ -21,6 +20,7 @@ from mixedgrad._tf.distribution import read
 from mixedgrad._tf.runtime import key_of
 from mixedgrad._training import gradients
 from mixedgrad._training.guard import journal
+from mixedgrad._upstream import upstream
 
 # A step may divide the scale by the number of replicas, or of accumulated batches, up to this.
 _MOST_SHARES = 64

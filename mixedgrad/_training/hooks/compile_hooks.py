@@ -1,7 +1,6 @@
 """Hooks on the methods that compile a model and make its step functions."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -11,10 +10,9 @@ from mixedgrad._memory.checkpoints import takeover
 from mixedgrad._notices import warn_once
 from mixedgrad._tape import tape_options
 from mixedgrad._tf import keras_internals
+from mixedgrad._tf.patches import Method
 from mixedgrad._training.hooks import compiled_replicas, step
 from mixedgrad._training.optimizer.wrapping import bring_optimizer
-
-Method = Callable[..., Any]
 
 
 def on_compile(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:

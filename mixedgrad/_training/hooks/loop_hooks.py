@@ -1,18 +1,16 @@
 """Hooks on the methods that run a model's steps and gather their logs."""
 
-from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from mixedgrad._memory.checkpoints import takeover
 from mixedgrad._tf import distribution
+from mixedgrad._tf.patches import Method
 from mixedgrad._training.guard import logs
 from mixedgrad._training.hooks import averages, step
 from mixedgrad._training.optimizer.forwarding import WithExtras
 from mixedgrad._training.resuming import gaps
-
-Method = Callable[..., Any]
 
 
 def on_get_metrics_result_or_logs(original: Method, model: keras.Model, last: Any) -> Any:

@@ -3,16 +3,14 @@
 Each hook takes the original method, bound, and then the model and that method's arguments.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from mixedgrad._dtypes import widen
+from mixedgrad._tf.patches import Method
 from mixedgrad._training.hooks import compile_hooks, loop_hooks
 from mixedgrad._training.resuming import keras_routes
-
-Method = Callable[..., Any]
 
 
 def _aggregate_additional_loss(original: Method, model: keras.Model, loss: Any) -> Any:

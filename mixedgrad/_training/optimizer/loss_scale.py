@@ -12,8 +12,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from mixedgrad._checks import require, require_flags
 from mixedgrad._dtypes import widen
-from mixedgrad._flags import require_flags
 from mixedgrad._notices import warn_once
 from mixedgrad._tape.tape_options import OPTIMIZERS_NAMES
 from mixedgrad._tf import graphs, keras_internals
@@ -134,7 +134,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         if max_consecutive_skips is not None:
             option_checks.require_counts(max_consecutive_skips=max_consecutive_skips)
         option_checks.require_spike_factor(spike_factor)
-        option_checks.require_booleans(master_weights=master_weights)
+        require(master_weights in (True, False), "be True or False", master_weights=master_weights)
         require_flags(dynamic=dynamic)
 
         super().__init__(inner_optimizer, float(initial_scale), dynamic_growth_steps, name=name)

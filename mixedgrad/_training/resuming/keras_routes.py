@@ -6,7 +6,7 @@ import io
 import pathlib
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import h5py
@@ -16,10 +16,10 @@ import tensorflow as tf
 
 from mixedgrad._notices import warn_once
 from mixedgrad._tf import keras_internals
+from mixedgrad._tf.patches import Method
 from mixedgrad._training.optimizer import saved_state, wrapping
 from mixedgrad._training.resuming import archive, gaps, inventory, state
 
-Method = Callable[..., Any]
 # A backup has this beside Keras's own groups: an archive of what those leave out or merge.
 _REST = "mixedgrad_state"
 

@@ -12,7 +12,8 @@ import numpy as np
 import tensorflow as tf
 from keras.optimizers import Optimizer
 
-from mixedgrad._tf import keras_internals, private
+from mixedgrad._checks import require_built
+from mixedgrad._tf import keras_internals
 from mixedgrad._training.guard import journal
 from mixedgrad._training.optimizer import saved_state
 from mixedgrad._training.optimizer.loss_scale import (
@@ -35,15 +36,6 @@ class MismatchError(ValueError):
         super().__init__(
             f"load_state needs the model as it was saved. Received: {problem}. Nothing was loaded. "
             + (remedy or "Build, freeze, attach and compile the model as for the saved run.")
-        )
-
-
-def _require_built(model: Any, function: str) -> None:
-    private.require_tensorflow_backend()
-    if not isinstance(model, keras.Model) or not model.built:
-        raise ValueError(
-            f"{function} needs a built Keras model. Received: {model!r:.200}. "
-            "Call the model on a batch first."
         )
 
 
@@ -119,7 +111,7 @@ def save_state(model: keras.Model, path: str | os.PathLike[str]) -> None:
         model: A built model.
         path: A local file of any name.
     """
-    _require_built(model, "save_state")
+    require_built(model, "save_state")
     items, optimizers = inventory.variables_of(model), inventory.optimizers_of(model)
     updated = (v for each in optimizers.values() for v in keras_internals.built_variables(each))
     changed = inventory.written(model) | journal.keys(updated)
@@ -204,7 +196,7 @@ def load_state(model: keras.Model, path: str | os.PathLike[str]) -> None:
     Raises:
         ValueError: If the file is cut off, of another kind, or doesn't fit. No value has changed.
     """
-    _require_built(model, "load_state")
+    require_built(model, "load_state")
     with _local(path, "load_state").open("rb") as file:
         contents = archive.read(file, path)
     items, optimizers = inventory.variables_of(model), inventory.optimizers_of(model)
