@@ -6,8 +6,8 @@ import keras
 import tensorflow as tf
 
 from mixedgrad._checks import require, require_count, require_number
-from mixedgrad.penalties import _norms
-from mixedgrad.penalties._norms import RecordedCall
+from mixedgrad.penalties import _jacobian_norms
+from mixedgrad.penalties._jacobian_norms import RecordedCall
 
 from ._penalty import Penalty
 
@@ -48,7 +48,7 @@ class JacobianPenalty(Penalty):
         self.projections = projections
 
     def _per_example(self, call: RecordedCall, seed: tf.Tensor) -> tf.Tensor:
-        return _norms.squared_jacobian_norm(call, self.projections, seed) / 2
+        return _jacobian_norms.squared_jacobian_norm(call, self.projections, seed) / 2
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"projections": self.projections}
@@ -90,7 +90,7 @@ class GradientPenalty(Penalty):
         self.target, self.one_sided = float(target), one_sided
 
     def _per_example(self, call: RecordedCall, seed: tf.Tensor) -> tf.Tensor:
-        excess = _norms.root(_norms.squared_gradient_norm(call)) - self.target
+        excess = _jacobian_norms.root(_jacobian_norms.squared_gradient_norm(call)) - self.target
         return tf.square(tf.nn.relu(excess) if self.one_sided else excess)
 
     def get_config(self) -> dict[str, Any]:
@@ -122,7 +122,7 @@ class SpectralPenalty(Penalty):
         self.iterations = iterations
 
     def _per_example(self, call: RecordedCall, seed: tf.Tensor) -> tf.Tensor:
-        return _norms.squared_spectral_norm(call, self.iterations, seed) / 2
+        return _jacobian_norms.squared_spectral_norm(call, self.iterations, seed) / 2
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"iterations": self.iterations}

@@ -15,7 +15,7 @@ from mixedgrad._tape.gradient_tape import record_of
 from mixedgrad._tf import graphs, keras_internals
 from mixedgrad._tf.runtime import unconverted
 from mixedgrad._training.hooks import rebinding
-from mixedgrad.penalties._norms import RecordedCall
+from mixedgrad.penalties._jacobian_norms import RecordedCall
 
 from ._wrapper import Wrapper
 

@@ -44,7 +44,7 @@ def rounded(adjoint: Any, dtype: Any) -> Any:
 
 
 def _merge_repeats(slices: tf.IndexedSlices) -> tf.IndexedSlices:
-    """Sums rows with the same index now, in float32; whoever reads them later would sum narrow.
+    """Sums rows with the same index now, in float32; a later reader would add in half.
 
     Each sum goes in its first row and the others become zero, which keeps shapes static for XLA.
     """

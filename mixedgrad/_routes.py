@@ -1,4 +1,4 @@
-"""The way from a model to each of its layers, which is the same in every process."""
+"""A name for each of a model's layers that is the same in every process: the route to it."""
 
 import collections
 from collections.abc import Iterator

@@ -5,19 +5,19 @@ import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
-_Value = TypeVar("_Value")
+_Held = TypeVar("_Held")
 
 
-class Scoped(Generic[_Value]):
-    def __init__(self, default: _Value) -> None:
+class Scoped(Generic[_Held]):
+    def __init__(self, default: _Held) -> None:
         self._variable = contextvars.ContextVar("mixedgrad", default=default)
 
     @property
-    def value(self) -> _Value:
+    def value(self) -> _Held:
         return self._variable.get()
 
     @contextlib.contextmanager
-    def set(self, value: _Value) -> Iterator[_Value]:
+    def set(self, value: _Held) -> Iterator[_Held]:
         token = self._variable.set(value)
         try:
             yield value

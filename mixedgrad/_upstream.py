@@ -3,14 +3,14 @@
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
-_Item = TypeVar("_Item", bound=Hashable)
+_Vertex = TypeVar("_Vertex", bound=Hashable)
 
 
 def upstream(
-    starts: Iterable[_Item], earlier: Callable[[_Item], Iterable[_Item]]
-) -> dict[_Item, None]:
+    starts: Iterable[_Vertex], earlier: Callable[[_Vertex], Iterable[_Vertex]]
+) -> dict[_Vertex, None]:
     """All that has to run for `starts`, themselves included, each after its `earlier` ones."""
-    ordered: dict[_Item, None] = {}
+    ordered: dict[_Vertex, None] = {}
     stack, seen = list(starts), set()
     while stack:
         if stack[-1] in seen:

@@ -17,7 +17,7 @@ from mixedgrad._rules.registry import Takes, rule
 from mixedgrad._rules.stock import stock
 from mixedgrad._rules.walker import Adjoint
 from mixedgrad._tf import graphs
-from mixedgrad._vectorize.batching import RowBatch, Rows, Value, on_axis
+from mixedgrad._vectorize.batching import Operand, RowBatch, Rows, on_axis
 
 
 def _chosen(op: tf.Operation, choice: tf.Tensor, run: Callable[[Any], Any]) -> Any:
@@ -39,7 +39,7 @@ def forward(op: Op, _: None, *tangents: tf.Tensor | None) -> list[tf.Tensor | No
     return list(map(_chosen(branch, choice, pushed).get, range(len(op.node.outputs))))
 
 
-def batched(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> list[Value] | None:
+def batched(op: tf.Operation, values: Sequence[Operand], batch: RowBatch) -> list[Operand] | None:
     """For one that all rows take alike."""
     if (
         isinstance(values[0], Rows)

@@ -1,6 +1,6 @@
-"""Lending our walk to TensorFlow, for the inside of a loop, a branch or a called function.
+"""Having TensorFlow use our walk for the inside of a loop, a branch or a called function.
 
-TensorFlow's rules for these do the graph surgery, and call one helper to differentiate the body.
+Its rules for these build the backward graph, and call one helper to differentiate the body.
 """
 
 import contextlib

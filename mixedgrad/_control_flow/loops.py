@@ -22,7 +22,7 @@ from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of
 from mixedgrad._upstream import upstream
 from mixedgrad._vectorize import batched_lists
-from mixedgrad._vectorize.batching import RowBatch, Rows, Value, on_axis
+from mixedgrad._vectorize.batching import Operand, RowBatch, Rows, on_axis
 
 _Carried = dict[int, tf.Tensor]  # By position among the loop's variables.
 
@@ -88,12 +88,12 @@ def _passes_rows(node: Node) -> Sequence[int]:
     return () if reads_a_size and node.outputs[0].dtype.is_integer else node.output_keys
 
 
-def _with_rows(value: Value, batch: RowBatch) -> tf.Tensor:
+def _with_rows(value: Operand, batch: RowBatch) -> tf.Tensor:
     is_list = (value.tensor if isinstance(value, Rows) else value).dtype == tf.variant
     return batched_lists.with_rows(value, batch) if is_list else on_axis(value, 0, batch)
 
 
-def batched(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> list[Value] | None:
+def batched(op: tf.Operation, values: Sequence[Operand], batch: RowBatch) -> list[Operand] | None:
     """For a loop that takes as many turns for every row."""
     body, condition = graphs.loop_body(op), graphs.loop_condition(op)
     seeded = (index for index, value in enumerate(values) if isinstance(value, Rows))
@@ -106,10 +106,10 @@ def batched(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> list[
     ):
         return None
 
-    def packed(state: Sequence[Value]) -> _Carried:
+    def packed(state: Sequence[Operand]) -> _Carried:
         return {i: _with_rows(state[i], batch) if i in varying else state[i] for i in changing}
 
-    def unpacked(carried: _Carried) -> list[Value]:
+    def unpacked(carried: _Carried) -> list[Operand]:
         return _with(values, {i: Rows(x) if i in varying else x for i, x in carried.items()})
 
     shapes = {index: body.inputs[index].shape for index in changing}

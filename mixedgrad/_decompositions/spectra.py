@@ -1,6 +1,7 @@
 """Singular values and eigenvalues, and their vectors.
 
-Where values repeat, TensorFlow's rules put 0 for each quotient by their gap. `ties.py` finds it.
+Where values repeat, TensorFlow's rules put 0 for each quotient by their gap. `repeated_values.py`
+finds the true one.
 """
 
 import dataclasses
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mixedgrad._decompositions.ties import Quotients, Tensors
+from mixedgrad._decompositions.repeated_values import Quotients, Tensors
 from mixedgrad._rules import example_axis
 from mixedgrad._rules.op import Op
 from mixedgrad._rules.registry import Takes, rule

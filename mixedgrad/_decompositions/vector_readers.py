@@ -1,8 +1,8 @@
 """The ops that read a decomposition's vectors, which its rule needs where values repeat.
 
 There the gradient is a limit: it depends on how the vectors' cotangents would change if the values
-moved apart (`_rules/ties.py`). So the walk notes the cotangents that enter these ops, and the rule
-can run them again.
+moved apart (`repeated_values.py`). So the walk notes the cotangents that enter these ops, and the
+rule can run them again.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE
 from mixedgrad._jacobians import forward_mode
-from mixedgrad._memory.checkpoints import recall
+from mixedgrad._memory.checkpoints import restoring
 from mixedgrad._rules.adjoints import Adjoints
 from mixedgrad._rules.node import Node, Step
 from mixedgrad._rules.registry import entry_for
@@ -21,10 +21,10 @@ from mixedgrad._rules.scaled import unscaled
 from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of
 
-# A formula has combined the vectors long before this. Each op more costs time in tracing.
+# Usual formulas combine the vectors in far fewer ops, and each one costs time in tracing.
 _MOST_OPS = 32
 
-Vectors = Mapping[int, tf.Tensor]  # By key.
+ByKey = Mapping[int, tf.Tensor]  # By key.
 
 
 @dataclasses.dataclass
@@ -52,7 +52,7 @@ class Readers:
                 adjoints.add(key, adjoint)
                 self.seeds[key] = tf.convert_to_tensor(unscaled(adjoint))
 
-    def pull_back(self, walk: Any, seeds: Vectors) -> list[tf.Tensor | None]:
+    def pull_back(self, walk: Any, seeds: ByKey) -> list[tf.Tensor | None]:
         """The vectors' cotangents."""
         steps = [
             Step(node, [key in self.made for key in node.input_keys])
@@ -62,9 +62,9 @@ class Readers:
         found = walk.run(steps, seeds.items(), self.vectors)
         return [None if each is None else tf.convert_to_tensor(each) for each in found]
 
-    def change(self, walk: Any, seeds: Vectors, tangents: Vectors) -> list[tf.Tensor | None]:
+    def change(self, walk: Any, seeds: ByKey, tangents: ByKey) -> list[tf.Tensor | None]:
         """The derivative of `pull_back` along `tangents`, by reverse over forward mode."""
-        steps = recall.all_restored(self.steps, walk)
+        steps = restoring.all_restored(self.steps, walk)
         saved = {
             key_of(value): (key, value)
             for node, _ in steps

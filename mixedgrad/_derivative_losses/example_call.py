@@ -13,7 +13,7 @@ from mixedgrad._dtypes import DIFFERENTIABLE, cast, widen
 from mixedgrad._functional.arguments import require_function, value_and_aux
 from mixedgrad._jacobians import cache, independence
 from mixedgrad._jacobians.linearization import Linearization
-from mixedgrad._memory.checkpoints.recall import all_restored
+from mixedgrad._memory.checkpoints.restoring import all_restored
 from mixedgrad._notices import warn_once
 from mixedgrad._record.pruning import flattened
 from mixedgrad._rules.node import Step

@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import HALF, cast, widen
 from mixedgrad._half_kernels import scaling
-from mixedgrad._half_kernels.carrying import has_room
+from mixedgrad._half_kernels.scaled_rules import has_room
 from mixedgrad._record.chains import Chains
 from mixedgrad._rules.declared import declared, stored
 from mixedgrad._rules.node import Node, Step
@@ -158,7 +158,7 @@ def pull_back(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
 
 def pull_back_scaled(op: Op, cotangent: Scaled) -> list[Adjoint]:
     values, unit = cotangent.values, cotangent.unit
-    # float16 can't hold a saturated slope, so the next product has to measure the result.
+    # float16 can't hold a saturated slope, so the next product has to scale the result.
     if not has_room(op, cotangent) or (cotangent.fitted and not xla.is_available()):
         wide = guarded(widen(values), _slope(op, tf.float32, values))
         return [Scaled(wide, unit, cotangent.kernels)]

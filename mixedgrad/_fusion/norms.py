@@ -77,18 +77,18 @@ def pull_back_scaled(op: Op, cotangent: Scaled) -> list[Adjoint]:
     first = terms.apart(op) if norm.rectified else terms
     second = first.apart(op) if norm.rectified else terms
 
-    # A convolution would need a pass of its own to measure what this kernel sees in any case.
+    # This kernel reads the cotangent anyway, and can spare a convolution computing its maximum.
     if per_channel and half.dtype == tf.float16 and op.walker.options.rescale:
-        level, tilt, bounds = _sums_and_bounds(op, terms, gain)
+        plain_sum, normed_sum, bounds = _sums_and_bounds(op, terms, gain)
     else:
         inner, bounds = times(first.given(rectified=norm.rectified), weight), None
-        level, tilt = (
+        plain_sum, normed_sum = (
             tf.reduce_sum(each, norm.axes, keepdims=True)
             for each in (inner, guarded(inner, first.normed()))
         )
     by_x = times(second.given(rectified=norm.rectified), weight)
-    by_x -= guarded(tilt / count, second.normed())
-    by_x = guarded(by_x if norm.mean is None else by_x - level / count, gain)
+    by_x -= guarded(normed_sum / count, second.normed())
+    by_x = guarded(by_x if norm.mean is None else by_x - plain_sum / count, gain)
 
     adjoints: list[Adjoint] = [None] * len(op.inputs)
     adjoints[0] = Scaled(by_x, cotangent.unit, cotangent.kernels, bounds=bounds)
@@ -97,7 +97,7 @@ def pull_back_scaled(op: Op, cotangent: Scaled) -> list[Adjoint]:
             continue
         axes, is_scale = _stretched_axes(op.inputs[index], x), index == norm.scale
         if per_channel and set(norm.axes) <= set(axes):
-            parts = tilt if is_scale else level
+            parts = normed_sum if is_scale else plain_sum
         else:
             third = dataclasses.replace(terms, x=widen(stored(half, op.walker)))
             parts = third.given(rectified=norm.rectified)
@@ -120,13 +120,13 @@ def _sums_and_bounds(op: Op, terms: _Terms, gain: tf.Tensor) -> tuple[Any, Any, 
             tf.reduce_sum(tf.where([True, False], left, right), norm.axes, keepdims=True), 2, -1
         )
 
-    level, tilt = sums(given, guarded(given, paired.normed()))
+    plain_sum, normed_sum = sums(given, guarded(given, paired.normed()))
     sizes, squares = sums(tf.abs(same), tf.square(same))
     # The normed values' mean size is at most 1, and the rule makes no vector longer.
-    total = sizes + tf.abs(level) + tf.abs(tilt)
+    total = sizes + tf.abs(plain_sum) + tf.abs(normed_sum)
     peak = tf.minimum(total, tf.sqrt(squares + 2.0**-100))  # The squares may have underflowed.
     peak, total = (tf.stop_gradient(tf.reduce_max(guarded(t, tf.abs(gain)))) for t in (peak, total))
-    return level, tilt, Bounds(peak, total, norm.axes)
+    return plain_sum, normed_sum, Bounds(peak, total, norm.axes)
 
 
 register("Norm", pullback=pull_back, scaled=pull_back_scaled)

@@ -18,13 +18,13 @@ from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, dims_of, estimated_size, size_of
 from mixedgrad._tf import graphs, xla
 
-# From this many terms on, the cotangent alone can't go low enough without losing digits.
+# With this many terms in a sum, scaling only the cotangent down would cost it digits.
 _VERY_LONG_SUM = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
 class _Face:
-    """What an emulated or an unrounded kernel stands for."""
+    """The derivative of a kernel that is emulated, or whose result is left in float32."""
 
     form: Form
     slot: int

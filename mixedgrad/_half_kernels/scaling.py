@@ -79,8 +79,8 @@ def _rounded(tensor: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
 def summed(values: tf.Tensor, axes: Sequence[int], kernels: str, largest: Any = None) -> tf.Tensor:
     """Sums in float32. `largest` is the `peak` of float16 values, if that is known.
 
-    Outside XLA a cast would write a float32 copy, and TensorFlow's half reductions sum narrow. A
-    product with a row of ones does neither.
+    Outside XLA a cast would write a float32 copy, and TensorFlow's reductions add half tensors in
+    half precision. A product with a row of ones does neither.
     """
     leading = list(axes) == list(range(len(axes)))
     # float16 can't hold the weight that averages more rows than this.
@@ -140,7 +140,7 @@ def fit(
     peaks = [peak(each.other) for each in sums]
     target: Any = LIMIT
     for each, count, other_peak in zip(sums, counts, peaks, strict=True):
-        if each.scales_other:  # The two operands share the way down, and end up equally large.
+        if each.scales_other:  # Both operands are scaled down, and end up equally large.
             target = tf.minimum(target, (LIMIT * each.terms) ** 0.5 / count)
         else:
             target = tf.minimum(target, LIMIT / (count * other_peak))

@@ -80,7 +80,7 @@ def by_transposing(
     targets: Sequence[Any],
     like: Sequence[tuple[Any, tf.DType]],
 ) -> list[tf.Tensor | None]:
-    """The same from the pullback, which is linear: its own pullback is its transpose.
+    """The targets' tangents from the pullback, which is linear: its own pullback is its transpose.
 
     `like` has a value with each target's shape, and its dtype.
 

@@ -15,7 +15,7 @@ from mixedgrad._dtypes import all_finite
 from mixedgrad._jacobians import cache, modes
 from mixedgrad._jacobians.linearization import Linearization
 from mixedgrad._jacobians.sweeps import Limits
-from mixedgrad._memory.checkpoints.recall import all_restored
+from mixedgrad._memory.checkpoints.restoring import all_restored
 from mixedgrad._shapes import as_vector, join, shape_of
 from mixedgrad._sources import Leaf
 from mixedgrad._vectorize.chunks import DEFAULT_MAX_BYTES, announce_loop

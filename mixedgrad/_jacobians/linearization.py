@@ -1,4 +1,4 @@
-"""The two linear maps whose matrix is the Jacobian: the pullback, and the pushforward."""
+"""The steps between some sources and targets, to be run backward or forward."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._jacobians import forward_mode
-from mixedgrad._memory.checkpoints.recall import all_restored
+from mixedgrad._memory.checkpoints.restoring import all_restored
 from mixedgrad._record.record import Record
 from mixedgrad._rules.node import Step
 from mixedgrad._rules.registry import entry_for

@@ -1,4 +1,4 @@
-"""Applying a linear map to every basis vector: vectorized in chunks, or one by one."""
+"""Computing every row or every column of a Jacobian: vectorized in chunks, or one by one."""
 
 import dataclasses
 from collections.abc import Callable, Sequence

@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._dtypes import HALF
-from mixedgrad._half_kernels import carrying
+from mixedgrad._half_kernels import scaled_rules
 from mixedgrad._ops.elementwise import elementwise
 from mixedgrad._rules import example_axis
 from mixedgrad._rules.op import Op
@@ -162,8 +162,10 @@ def _exponential_below_zero(slope: Callable[[Point], tf.Tensor]) -> Rule:
 
 _raw = tf.raw_ops
 _RECTIFIER: dict[str, Any] = {"saves": Saves.OUTPUTS, "taylor": termwise}
-elementwise("Relu", _rectifier(_raw.ReluGrad, math.inf), **_RECTIFIER, scaled=carrying.rectified)
-elementwise("Relu6", _rectifier(_raw.Relu6Grad, 6), **_RECTIFIER, scaled=carrying.selected)
+elementwise(
+    "Relu", _rectifier(_raw.ReluGrad, math.inf), **_RECTIFIER, scaled=scaled_rules.rectified
+)
+elementwise("Relu6", _rectifier(_raw.Relu6Grad, 6), **_RECTIFIER, scaled=scaled_rules.selected)
 elementwise("LeakyRelu", _leaky, taylor=termwise)
 elementwise("Elu", _elu, taylor=_exponential_below_zero(_elu))
 elementwise("Selu", _selu, taylor=_exponential_below_zero(_selu))
@@ -241,7 +243,7 @@ register(
     forward=_softmax_product,
     taylor=series_rules.softmax,
     saves=Saves.OUTPUTS,
-    scaled=carrying.softmax,
+    scaled=scaled_rules.softmax,
     rerun=Rerun.FUSED,
     axis=example_axis.along_last_axis,
 )

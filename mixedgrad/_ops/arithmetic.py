@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mixedgrad._half_kernels import carrying
+from mixedgrad._half_kernels import scaled_rules
 from mixedgrad._ops.elementwise import elementwise
 from mixedgrad._rules import example_axis, steepness
 from mixedgrad._rules.equivalents import equivalent
@@ -29,14 +29,14 @@ ROOT = (
     "the root; for a norm, use sqrt(sum(x**2) + 1e-12)."
 )
 
-elementwise("Add AddV2", 1, 1, scaled=carrying.added, curve_inputs=2)
+elementwise("Add AddV2", 1, 1, scaled=scaled_rules.added, curve_inputs=2)
 elementwise("Sub", 1, -1, curve_inputs=2)
-elementwise("Neg", -1, scaled=carrying.moved, curve_inputs=1)
+elementwise("Neg", -1, scaled=scaled_rules.moved, curve_inputs=1)
 elementwise(
     "Mul",
     lambda p: p.y,
     lambda p: p.x,
-    scaled=carrying.times_a_number,
+    scaled=scaled_rules.times_a_number,
     taylor=series_rules.product,
     curve_inputs=2,
 )
@@ -53,7 +53,7 @@ elementwise(
     "SelectV2",
     *(None, lambda p: where(p.x), lambda p: unless(p.x)),
     saves=Saves.SHAPES,
-    scaled=carrying.chosen,
+    scaled=scaled_rules.chosen,
 )
 elementwise(
     "ClipByValue",
@@ -95,7 +95,7 @@ def _over_divisor(p: Point) -> Any:
 elementwise(
     "Div RealDiv",
     *(_over_divisor, lambda p: -p.x / p.y / p.y),
-    scaled=carrying.times_a_number,
+    scaled=scaled_rules.times_a_number,
     curve_inputs=1,
     taylor=series_rules.quotient,
     steep=steepness.by_divisor,
@@ -126,7 +126,7 @@ def _by_guard(p: Point) -> Any:
     return lambda vector: guarded_both_ways(vector, p.x)
 
 
-# Pullbacks emit this op, so these slopes decide what a zero does at every higher order.
+# Pullbacks emit this op, so these slopes keep zero times inf at zero at every higher order.
 elementwise("MulNoNan", _by_guarded_factor, _by_guard, taylor=series_rules.guarded_product)
 
 
@@ -222,7 +222,7 @@ def _sum_of_tangents(op: Op, *tangents: tf.Tensor | None) -> tf.Tensor:
     "AddN",
     takes=Takes.AS_GIVEN,
     saves=Saves.SHAPES,
-    scaled=carrying.unchanged,
+    scaled=scaled_rules.unchanged,
     forward=_sum_of_tangents,
     rerun=Rerun.FUSED,
     axis=example_axis.elementwise,
@@ -234,7 +234,7 @@ def _add_many(op: Op, cotangent: Adjoint) -> list[Adjoint]:
 @rule(
     "BiasAdd",
     saves=Saves.SHAPES,
-    scaled=carrying.added,
+    scaled=scaled_rules.added,
     forward=lambda op, x, bias: x if bias is None else linear(op, x, bias),
     batching=batching.bias,
     rerun=Rerun.FUSED,

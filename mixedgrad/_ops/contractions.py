@@ -1,7 +1,7 @@
 """Matrix products and convolutions, in float32 or in half kernels.
 
-On a CPU they run in float32 like every other rule: CPU kernels sum narrow for some shapes, and
-few CPUs have half arithmetic. On an accelerator the half kernels are what mixed precision is for.
+On a CPU they run in float32 like every other rule: some CPU kernels add in half precision, and
+few CPUs have half arithmetic. On an accelerator they keep their half kernels, which are faster.
 """
 
 import dataclasses

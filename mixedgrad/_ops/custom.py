@@ -49,7 +49,7 @@ def _where_examples_stay(node: Node, index: int, place: Place) -> Place | None:
 
 @rule("TracedGradient", forward=transposed, steep=steepness.always, axis=_where_examples_stay)
 def _traced(op: Op, *cotangents: tf.Tensor | None) -> list[Adjoint]:
-    """The same once the rule has been proved linear (`_jacobians/traced_rules.py`)."""
+    """A custom gradient whose rule has been proved linear (`_taylor/traced_rules.py`)."""
     pairs = zip(cotangents, op.outputs, strict=True)
     return op.node.backward.pull_back(op.inputs, [c for c, y in pairs if y.dtype in DIFFERENTIABLE])
 

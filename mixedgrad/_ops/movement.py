@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE, cast, wide_dtype
-from mixedgrad._half_kernels import carrying
+from mixedgrad._half_kernels import scaled_rules
 from mixedgrad._rules import example_axis
 from mixedgrad._rules.adjoints import dense_or_zeros
 from mixedgrad._rules.broadcasting import unbroadcast
@@ -25,7 +25,7 @@ from mixedgrad._vectorize import batching
 # TensorFlow's rules for these read no more than the shape of a floating input, so they run on a
 # float32 cotangent as they are.
 _STOCK: dict[str, Any] = {"pullback": stock, "saves": Saves.INPUTS, "forward": linear}
-_MOVES: dict[str, Any] = {"scaled": carrying.moved, "forward": linear, "rerun": Rerun.FUSED}
+_MOVES: dict[str, Any] = {"scaled": scaled_rules.moved, "forward": linear, "rerun": Rerun.FUSED}
 
 register("ConcatV2", "ReverseV2", **_STOCK | _MOVES, axis=example_axis.along_given_axis)
 register("Pad", **_STOCK | _MOVES, axis=example_axis.pad)
@@ -126,7 +126,7 @@ register(
     pullback=_identity,
     **_COPY,
     **_ELEMENTWISE,
-    scaled=carrying.unchanged,
+    scaled=scaled_rules.unchanged,
     curve=CurvePart([1], costly=False),
     rerun=Rerun.VIEW,
 )
@@ -176,7 +176,7 @@ def _converted(vector: Adjoint, dtype: tf.DType) -> Adjoint:
     "Cast",
     **_COPY | {"forward": _cast_tangent},
     **_ELEMENTWISE,
-    scaled=carrying.unchanged,
+    scaled=scaled_rules.unchanged,
     rerun=Rerun.FUSED,
 )
 def _cast(op: Op, cotangent: Adjoint) -> list[Adjoint]:
@@ -188,7 +188,7 @@ def _cast(op: Op, cotangent: Adjoint) -> list[Adjoint]:
 @rule(
     *("Reshape", "ExpandDims", "Squeeze"),
     saves=Saves.SHAPES,
-    scaled=carrying.moved,
+    scaled=scaled_rules.moved,
     forward=lambda op, tangent, *_: tf.reshape(tangent, as_vector(shape_of(op.outputs[0]))),
     batching=batching.reshape,
     axis=example_axis.reshape,

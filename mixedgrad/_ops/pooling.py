@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad._dtypes import widen
-from mixedgrad._half_kernels import carrying
+from mixedgrad._half_kernels import scaled_rules
 from mixedgrad._rules import example_axis
 from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.linear import linear, linear_in
@@ -110,9 +110,9 @@ def _in_two_poolings(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
 
 _POOL: dict[str, Any] = {"batching": batching.per_image(0), "axis": example_axis.pooled_from(0)}
 _MAX_POOL = _POOL | {"forward": _max_pool_tangent, "taylor": termwise}
-register("MaxPool", scaled=carrying.selected, selects=True, **_MAX_POOL)
+register("MaxPool", scaled=scaled_rules.selected, selects=True, **_MAX_POOL)
 register("MaxPoolV2", selects=True, **_MAX_POOL)
-register("MaxPool3D", pullback=_in_two_poolings, scaled=carrying.selected, **_MAX_POOL)
+register("MaxPool3D", pullback=_in_two_poolings, scaled=scaled_rules.selected, **_MAX_POOL)
 
 
 @rule(

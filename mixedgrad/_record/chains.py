@@ -8,27 +8,27 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from mixedgrad._rules.node import Step
 
-_Function = TypeVar("_Function")
+_OfBase = TypeVar("_OfBase")
 
 
-class Link(NamedTuple, Generic[_Function]):
+class Link(NamedTuple, Generic[_OfBase]):
     """A tensor, as a function of the base that has this key."""
 
     key: int
     base: Any
-    function: _Function
+    function: _OfBase
 
 
-class Chains(Generic[_Function]):
+class Chains(Generic[_OfBase]):
     """Is shown elementwise steps in order. A chain ends at a source, which nothing may bypass."""
 
     def __init__(self, sources: Container[int] = ()) -> None:
         self._sources = sources
-        self._links: dict[int, Link[_Function]] = {}
+        self._links: dict[int, Link[_OfBase]] = {}
 
     def follow(
-        self, step: Step, start: _Function, extend: Callable[[list[Any]], _Function | None]
-    ) -> Link[_Function] | None:
+        self, step: Step, start: _OfBase, extend: Callable[[list[Any]], _OfBase | None]
+    ) -> Link[_OfBase] | None:
         """The step's result, if all of its needed inputs have one base.
 
         `start` is a base's function of itself. `extend` gets the function of each needed input and

@@ -71,7 +71,7 @@ def custom_node(node: Node, backward: Callable[..., Any]) -> Node:
 
 
 def _overridden_node(node: Node, name: str) -> Node:
-    """The same for a graph op whose rule was registered under `name`."""
+    """The node of a graph op whose own rule was registered under `name`."""
     if (ours := declared.node_in_graph(node, name)) is not None:
         return ours
     registered = runtime.registered_gradient(name)

@@ -74,7 +74,7 @@ def body_of(step: Step) -> Body | None:
 
 
 def within(step: Step) -> list[Body]:
-    """The same for each of a branch's graphs, or for a loop's, over all of its turns."""
+    """The steps inside each of a branch's graphs, or inside a loop over all of its turns."""
     needed, op = list(itertools.compress(itertools.count(), step.needs)), step.node.op
     if step.node.type in graphs.LOOPS:
         graph = graphs.loop_body(op)

@@ -1,4 +1,4 @@
-"""Making nodes of what the hooks hear, and giving them to the open records of each thread."""
+"""Making a node of each op that TensorFlow reports, for the open records of its thread."""
 
 import contextlib
 import threading
@@ -126,7 +126,7 @@ def on_op(op_type: str, inputs: Any, attrs: Any, outputs: Any, is_eager: bool) -
 
 
 def on_remade(key: int, tensor: tf.Tensor) -> None:
-    """Tells the open tapes that `tensor` stands for the forgotten one with this key."""
+    """Tells the open tapes that `tensor` stands for the dropped one with this key."""
     shapes = [_drop(tensor)]
     node = Node("Identity", [key], [key_of(tensor)], shapes, shapes)
     for record in thread.records:

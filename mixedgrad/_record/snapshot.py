@@ -1,4 +1,4 @@
-"""A record as it stands, which grows as the record does."""
+"""The nodes that have been read from a record so far, and the steps among them."""
 
 import collections
 import dataclasses

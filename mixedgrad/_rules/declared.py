@@ -1,4 +1,4 @@
-"""Values that are computed one way and differentiated another.
+"""Telling every tape the derivative of a value that a backward rule computed by a shortcut.
 
 The backward pass may be differentiated itself, by an outer tape or, as part of a `tf.function`,
 long after it was traced. So where it takes a shortcut that has no derivative, or the wrong one, it

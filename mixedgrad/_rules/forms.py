@@ -1,8 +1,8 @@
-"""Products and convolutions, seen as forms over three tensors.
+"""One description for a product or a convolution and for both of its backward kernels.
 
-Summing `y * op(a, b)` gives a number that is linear in each of `a`, `b` and `y`. Leaving one slot
-open gives that slot's *face*: the op itself, or one of its two adjoints. The backward kernels are
-faces of the same form, so one rule serves them all, at every order.
+The sum of `y * op(a, b)` is a *form*: it is linear in each of its three *slots*, `a`, `b` and `y`.
+Its gradient by one slot is that slot's *face*. The face of `y` is the op, and those of `a` and `b`
+are its backward kernels. So one rule serves all three, at every order.
 """
 
 import collections

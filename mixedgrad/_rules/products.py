@@ -1,4 +1,4 @@
-"""Products in which a zero wins over an inf or a NaN.
+"""Products in which zero times an inf or a NaN is zero, as a branch that wasn't taken needs.
 
 `where(vector == 0, 0, vector * slope)` has the right value, but loses its derivative by `vector` at
 zero. These have every derivative of the plain product, on the stock tape too.

@@ -55,22 +55,22 @@ class Entry:
         saves_in_half: The same for an op with a half result, if it differs.
         scaled: A pullback for a `Scaled` cotangent. It may return `None` to get a wide one instead.
         forward: From the `Op` and a tangent or `None` for each input, to one for each output.
-        taylor: Its rule for series (`taylor.py`), if its forward rule doesn't imply one.
+        taylor: Its rule for series (`series_rules.py`), if its forward rule doesn't imply one.
         steep: Whether a step's slope may be infinite though its inputs are finite.
-        batching: Runs the op on many rows at once (`batching.py`). The default is TensorFlow's.
+        batching: Runs it on many rows at once (`batching.py`). The default is TensorFlow's.
         axis: Follows the axis of examples through the op (`example_axis.py`).
         curve: How the op takes part in a fused activation (`curves.py`).
         body: The graph of the function that a node calls.
         rerun: What recomputing it takes.
         terms: For a product, the lengths of the axes that each of its sums runs over.
-        selects: Whether its rule looks for the result's values among the input's.
+        selects: Whether its rule finds a maximum again, by comparing the input with the result.
         decomposes: Whether it gives a spectrum and vectors, and its rule needs their readers.
         indices: The position of an integer input that is data, where most are axes or shapes.
-        only_reads: Whether the op, though stateful, may run twice with no effect.
+        only_reads: Whether it changes nothing, though TensorFlow calls it stateful.
         assigns: Whether it stores its other inputs in its first, a variable.
         opaque: Whether its rule runs Python code that may hold tensors of its own.
         slow_in_xla_branch: Whether XLA runs it far slower in a branch than outside.
-        cut: Why no derivative passes through it, by its nature.
+        cut: For an op that has no derivative by its nature, the reason that `explain` gives.
         shape_only: Whether that is because it reads only its input's shape.
         remedy: What to do when it makes an inf or a NaN.
     """

@@ -1,7 +1,7 @@
-"""An adjoint as a half kernel left it, and the rules that can take it so.
+"""An adjoint that stays in half precision after a half kernel, with a float32 factor beside it.
 
-Widening it at once would double the bytes of every op up to the next product, and in float16 that
-product would have to measure it again.
+Casting it to float32 at once would double the bytes of every op up to the next product. In float16
+that product would also have to compute its maximum again.
 """
 
 import dataclasses

@@ -70,7 +70,7 @@ def unless(mask: tf.Tensor) -> Callable[[tf.Tensor], tf.Tensor]:
 
 
 def borrowed(index: int = 0) -> Callable[[Point], tf.Tensor]:
-    """The slope that TensorFlow's rule has."""
+    """A slope that is read from TensorFlow's rule, by giving it a cotangent of ones."""
 
     def slope(point: Point) -> tf.Tensor:
         view, ones = point.op.widened(), tf.ones_like(point.result)

@@ -40,7 +40,7 @@ def stock(op: Op, *cotangents: Adjoint) -> Any:
 
 
 def stock_in_float32(op: Op, *cotangents: Adjoint) -> Any:
-    """Runs TensorFlow's rule with every half tensor widened, so that whatever it sums is wide."""
+    """Runs TensorFlow's rule with every half tensor widened, so that it adds in float32."""
     node = op.node
     if any(value.dtype in HALF for value in (*node.inputs, *node.outputs)):
         op = op.widened(cotangents)

@@ -1,4 +1,4 @@
-"""Giving zero to a row or a matrix whose cotangent is zero, though it holds an inf or a NaN."""
+"""A zero gradient for a row or a matrix whose cotangent is zero, even if it holds a NaN."""
 
 import functools
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The services of the walk, as rules see them."""
+"""What a rule can ask of the backward walk, and the options that the walk runs with."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
@@ -61,7 +61,7 @@ class Walker(Protocol):
     def with_options(self, **changes: Any) -> "Walker": ...
 
     def plain(self) -> "Walker":
-        """One with float32 kernels, which holds nothing of any tape."""
+        """A walker with the default options, which keeps no tape alive."""
 
     def pull_through(
         self, graph: Any, targets: Sequence[Any], sources: Sequence[Any], cotangents: Sequence[Any]

@@ -28,7 +28,7 @@ _CHUNK = 2**18
 _SCALINGS = ("Mul", "MulNoNan", "RealDiv", "DivNoNan")
 
 
-class Kind(enum.Enum):
+class Trouble(enum.Enum):
     OVERFLOW = "overflows float16: it reaches {size:.3g}"
     CONSTANT = "has a constant that is too large for float16"
     CLOSE = "is close to float16's end at 65504: it reaches {size:.3g}"
@@ -39,7 +39,7 @@ class Kind(enum.Enum):
     @property
     def is_certain(self) -> bool:
         """The others often do no harm, and are judged by what they change."""
-        return self in (Kind.OVERFLOW, Kind.CONSTANT, Kind.CLOSE)
+        return self in (Trouble.OVERFLOW, Trouble.CONSTANT, Trouble.CLOSE)
 
 
 def path_of(layer: keras.Layer) -> str:
@@ -48,13 +48,13 @@ def path_of(layer: keras.Layer) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    kind: Kind
+    trouble: Trouble
     op_type: str
     layer: keras.Layer
     size: float = 0.0
 
     def __str__(self) -> str:
-        problem = self.kind.value.format(size=self.size)
+        problem = self.trouble.value.format(size=self.size)
         return f"{self.op_type} in layer '{path_of(self.layer)}' {problem}"
 
 
@@ -116,8 +116,8 @@ class Judge:
         entry, inputs = entry_for(node.type), _floats(node.inputs)
         if entry.terms is not None:
             terms = [each or 1 for each in entry.terms(Op(node, (), self._walker))]
-            kind = "wide" if any(x.dtype.size >= 4 for x in inputs) else "half"
-            self.operations[kind] += math.prod([*node.outputs[0].shape, *terms])
+            width = "wide" if any(x.dtype.size >= 4 for x in inputs) else "half"
+            self.operations[width] += math.prod([*node.outputs[0].shape, *terms])
         # A fused kernel's other outputs may be scratch memory.
         outputs = node.outputs[:1] if op_defs.is_stateful(node.type) else node.outputs
         self._variable.update(map(key_of, _floats(node.outputs)))
@@ -163,7 +163,9 @@ class Judge:
         result = wide.run(wide.inputs)[index]
         return result if result.shape == node.outputs[index].shape else None
 
-    def _judged(self, node: Node, index: int, inputs: list[tf.Tensor]) -> tuple[Kind, float] | None:
+    def _judged(
+        self, node: Node, index: int, inputs: list[tf.Tensor]
+    ) -> tuple[Trouble, float] | None:
         output = node.outputs[index]
         factors = [
             peak_of(x)
@@ -171,24 +173,26 @@ class Judge:
             if node.type in _SCALINGS and self._is_constant(x) and not x.shape.rank
         ]
         if math.inf in factors:
-            return Kind.CONSTANT, 0
+            return Trouble.CONSTANT, 0
         rows, columns = _row_and_column_peaks(output)
         peak = float(rows.max())
         if not peak <= _LIMIT:
             if self._follow_masks(inputs, output, thorough=True):
                 return None
-            return (Kind.CLOSE, peak) if peak <= _LARGEST else self._not_finite(node, index, inputs)
+            return (
+                (Trouble.CLOSE, peak) if peak <= _LARGEST else self._not_finite(node, index, inputs)
+            )
         if any(factor < _SMALLEST_NORMAL / 8 for factor in factors):
-            return Kind.TINY_CONSTANT, 0
+            return Trouble.TINY_CONSTANT, 0
         # Single small entries are everywhere, and vanish in the next sum with their neighbours.
         rows, columns = rows < _SMALLEST_NORMAL, columns < _SMALLEST_NORMAL
         exact = self._exact(node, index) if rows.any() or columns.any() else None
         lost = 0 if exact is None else _largest_lost(output, exact, rows, columns)
-        return (Kind.UNDERFLOW, lost) if lost else None
+        return (Trouble.UNDERFLOW, lost) if lost else None
 
     def _not_finite(
         self, node: Node, index: int, inputs: list[tf.Tensor]
-    ) -> tuple[Kind, float] | None:
+    ) -> tuple[Trouble, float] | None:
         if not all(math.isfinite(peak_of(x)) or self._mask_size(x, thorough=True) for x in inputs):
             return None  # It came from an earlier op.
         exact = self._exact(node, index)
@@ -196,10 +200,10 @@ class Judge:
         if exact is not None and not math.isfinite(peak):  # Beside a mask's -inf, or a 1 / 0.
             values = np.abs(runtime.values_in(exact))
             peak = float(np.max(values, initial=0, where=np.isfinite(values)))
-        return (Kind.OVERFLOW, peak) if peak > _LARGEST else (Kind.NOT_FINITE, 0)
+        return (Trouble.OVERFLOW, peak) if peak > _LARGEST else (Trouble.NOT_FINITE, 0)
 
 
-def hearing(listener: Callable[[Node], None]) -> contextlib.AbstractContextManager[None]:
+def watching_ops(listener: Callable[[Node], None]) -> contextlib.AbstractContextManager[None]:
     """Shows `listener` each eager op of this thread, except those that it runs itself."""
     busy = Scoped(False)
 

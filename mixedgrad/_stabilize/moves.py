@@ -28,7 +28,7 @@ _ATTRIBUTE = "_mixedgrad_move"
 @dataclasses.dataclass(frozen=True)
 class Move:
     kept: frozenset[int] = frozenset()  # The positions of results that were float32 all along.
-    wide_alone: bool = False  # Whether the others stay wide when no layer is the caller.
+    wide_alone: bool = False  # Whether the others stay float32 when it is called outside a layer.
 
 
 _observer = Scoped[Observer | None](None)

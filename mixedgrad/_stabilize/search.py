@@ -17,9 +17,9 @@ import tensorflow as tf
 from mixedgrad._notices import warn_once
 from mixedgrad._stabilize import constants, moves
 from mixedgrad._stabilize.batches import Batch
-from mixedgrad._stabilize.findings import Finding, Kind, path_of
+from mixedgrad._stabilize.findings import Finding, Trouble, path_of
 from mixedgrad._stabilize.tracing import layers_that_fail
-from mixedgrad._stabilize.trials import Attempt, Call, Pass, error_of, floats_in
+from mixedgrad._stabilize.trials import Attempt, LayerCall, Trial, error_of, floats_in
 from mixedgrad._tf import keras_internals, keras_layers
 
 # What a layer raises when it is given a dtype that it doesn't expect.
@@ -31,7 +31,7 @@ _TOLERANCE, _EXAMPLE_TOLERANCE = 0.01, 0.05
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """Of the model as it stands, over all batches."""
+    """What the trials of all batches found, with the moves that are made so far."""
 
     findings: list[Finding]
     error: float
@@ -41,7 +41,7 @@ class Outcome:
 
     @property
     def is_sound(self) -> bool:
-        if self.error == math.inf or any(each.kind.is_certain for each in self.findings):
+        if self.error == math.inf or any(each.trouble.is_certain for each in self.findings):
             return False
         return self.error <= 2 * _TOLERANCE or not (self.findings or self.is_comparable)
 
@@ -54,7 +54,7 @@ class Search:
         self._undo: dict[keras.Layer, Callable[[], None]] = {}
         self._kept: dict[keras.Layer, set[int]] = {}  # For each layer that runs, in their order.
         self._pinned: set[keras.Layer] = set()  # Those that can't run in float32.
-        self._references: list[Pass] = []
+        self._references: list[Trial] = []
         self.reasons: dict[keras.Layer, Finding | str] = {}
         layers = list(keras_internals.all_layers(self._model))
         for layer in layers:
@@ -91,7 +91,9 @@ class Search:
     def _can_move(self, layer: keras.Layer) -> bool:
         return moves.move_of(layer) is None and layer not in self._pinned
 
-    def _note_dtypes(self, layer: keras.Layer, attempt: Attempt, callers: list[Call]) -> Call:
+    def _note_dtypes(
+        self, layer: keras.Layer, attempt: Attempt, callers: list[LayerCall]
+    ) -> LayerCall:
         kept, call = self._kept.setdefault(layer, set()), attempt()
         flat = enumerate(keras.tree.flatten(call.outputs))
         kept.update(i for i, each in flat if moves.is_tensor(each) and each.dtype == tf.float32)
@@ -108,7 +110,9 @@ class Search:
         finally:
             self._move_back(each for each in layers if each in self._undo)
 
-    def _pin_if_it_raises(self, layer: keras.Layer, attempt: Attempt, callers: list[Call]) -> Call:
+    def _pin_if_it_raises(
+        self, layer: keras.Layer, attempt: Attempt, callers: list[LayerCall]
+    ) -> LayerCall:
         try:
             return attempt()
         except _MISMATCHES:
@@ -118,12 +122,12 @@ class Search:
         self._pinned.add(layer)
         return attempt()
 
-    def take_references(self) -> tuple[Outcome, list[Pass]]:
+    def take_references(self) -> tuple[Outcome, list[Trial]]:
         """Runs the model as it is, and in float32."""
-        passes = [Pass(batch, self._note_dtypes) for batch in self._batches]
+        trials = [Trial(batch, self._note_dtypes) for batch in self._batches]
         with self.in_float32():
-            self._references = [Pass(batch, self._pin_if_it_raises) for batch in self._batches]
-            outcome = self._outcome(passes)
+            self._references = [Trial(batch, self._pin_if_it_raises) for batch in self._batches]
+            outcome = self._outcome(trials)
             if outcome.error > 2 * _TOLERANCE and self._is_comparable:
                 self._is_comparable = self._is_repeatable()
         return dataclasses.replace(outcome, is_comparable=self._is_comparable), self._references
@@ -132,7 +136,7 @@ class Search:
         """Whether the float32 model agrees with itself. One batch in each mode can tell."""
         pairs = list(zip(self._batches, self._references, strict=True))
         for batch, reference in (pairs[0], pairs[-1]):
-            if error_of(Pass(batch).outputs, reference.outputs) > _TOLERANCE / 2:
+            if error_of(Trial(batch).outputs, reference.outputs) > _TOLERANCE / 2:
                 warn_once(
                     "This model's outputs differ from call to call, so they can't be compared with "
                     "float32's, and only the range of its ops is judged. Draw its random numbers "
@@ -141,10 +145,10 @@ class Search:
                 return False
         return True
 
-    def _outcome(self, passes: Iterable[Pass]) -> Outcome:
+    def _outcome(self, trials: Iterable[Trial]) -> Outcome:
         findings, error, wide, half = [], 0.0, 0, 0
-        for found, exact in zip(passes, self._references, strict=True):
-            # What is left in float32's run is no layer's choice.
+        for found, exact in zip(trials, self._references, strict=True):
+            # A finding that the float32 run has too can't be mended by moving a layer.
             given = {(each.layer, each.op_type) for each in exact.findings}
             findings += [each for each in found.findings if (each.layer, each.op_type) not in given]
             error = max(
@@ -155,11 +159,11 @@ class Search:
 
     def _check(self) -> Outcome:
         try:
-            return self._outcome(map(Pass, self._batches))
+            return self._outcome(map(Trial, self._batches))
         except _MISMATCHES:
             return Outcome([], math.inf, 0)
 
-    def _repair(self, layer: keras.Layer, attempt: Attempt, callers: list[Call]) -> Call:
+    def _repair(self, layer: keras.Layer, attempt: Attempt, callers: list[LayerCall]) -> LayerCall:
         # Past an overflow the values mean nothing, and that caller is about to be tried again.
         if not self._can_move(layer) or any(map(self._cause_to_move, callers[1:])):
             return attempt()
@@ -179,12 +183,12 @@ class Search:
         del self.reasons[layer]
         return call
 
-    def _cause_to_move(self, call: Call) -> Finding | None:
-        certain = (each for each in call.findings if each.kind.is_certain)
-        found = min(certain, key=lambda each: each.kind is Kind.CLOSE, default=None)
+    def _cause_to_move(self, call: LayerCall) -> Finding | None:
+        certain = (each for each in call.findings if each.trouble.is_certain)
+        found = min(certain, key=lambda each: each.trouble is Trouble.CLOSE, default=None)
         return found if found is not None and self._can_move(call.layer) else None
 
-    def _moved_for(self, reason: Finding | str, layer: keras.Layer, attempt: Attempt) -> Call:
+    def _moved_for(self, reason: Finding | str, layer: keras.Layer, attempt: Attempt) -> LayerCall:
         if layer not in self._undo:  # A layer may call itself.
             self._move([layer])
         self.reasons[layer] = reason
@@ -236,7 +240,7 @@ class Search:
     def _cure_eagerly(self) -> Outcome:
         try:
             for batch in self._batches:
-                Pass(batch, self._repair)
+                Trial(batch, self._repair)
         except _MISMATCHES as error:
             warn_once(
                 "stabilize searches by halves, which is slower, because moving the layers one by "
@@ -251,7 +255,7 @@ class Search:
         for layer in filter(self._undo.__contains__, others):
             own = (each for each in hints if each.layer is layer)
             self.reasons[layer] = (
-                Kind.CONSTANT.value
+                Trouble.CONSTANT.value
                 if constants.has_overflowed(layer)
                 else next(own, "changes the result if it computes in float16")
             )
@@ -261,7 +265,8 @@ class Search:
     def first_trouble(self) -> str | None:
         """Where the model as it was first goes wrong, or else first comes close."""
         found = sorted(
-            self.reasons.items(), key=lambda each: getattr(each[1], "kind", None) is Kind.CLOSE
+            self.reasons.items(),
+            key=lambda each: getattr(each[1], "trouble", None) is Trouble.CLOSE,
         )
         return described(*found[0]) if found else None
 

@@ -12,9 +12,9 @@ from mixedgrad._checks import require_built
 from mixedgrad._dtypes import all_finite
 from mixedgrad._stabilize import moves, saving
 from mixedgrad._stabilize.batches import Batch, batches_of
-from mixedgrad._stabilize.findings import Kind, path_of
+from mixedgrad._stabilize.findings import Trouble, path_of
 from mixedgrad._stabilize.search import Search, described
-from mixedgrad._stabilize.trials import Pass, floats_in
+from mixedgrad._stabilize.trials import Trial, floats_in
 from mixedgrad._tf import keras_internals, keras_layers
 
 _SHOWN = 8
@@ -70,7 +70,7 @@ class NoCureError(ValueError):
 
 
 class Float32FailsError(NoCureError):
-    """Nor would any other dtype."""
+    """The model gives inf or NaN in float32 too."""
 
 
 def _culprit(batch: Batch) -> str:
@@ -87,9 +87,9 @@ def _culprit(batch: Batch) -> str:
     )
 
 
-def _require_sound(batch: Batch, reference: Pass) -> None:
+def _require_sound(batch: Batch, reference: Trial) -> None:
     for finding in reference.findings:
-        if finding.kind in (Kind.OVERFLOW, Kind.CONSTANT):
+        if finding.trouble in (Trouble.OVERFLOW, Trouble.CONSTANT):
             raise NoCureError(
                 f"{finding}, and that layer keeps float16 whatever its policy. Make its casts and "
                 "constants follow self.compute_dtype, or use bfloat16."
@@ -135,7 +135,7 @@ def _keep(model: keras.Model) -> None:
 
 
 def stabilize(model: keras.Model, x: Any, y: Any = None, *, sample_weight: Any = None) -> Plan:
-    """Moves to float32 the least of a model's forward pass that keeps it in float16's range.
+    """Repairs a model that overflows float16, by moving as few layers as it can to float32.
 
     It compares each op with float32's, in training and in inference mode. A layer is moved if one
     of its own ops comes within 4 times of overflowing, or underflows so as to change the result.

@@ -1,4 +1,4 @@
-"""One watched forward pass, and comparing the results of two."""
+"""A trial: one forward pass in which each op is judged. And the error between two trials."""
 
 import dataclasses
 import math
@@ -14,7 +14,7 @@ from mixedgrad._notices import silenced
 from mixedgrad._rules.node import Node
 from mixedgrad._stabilize import moves
 from mixedgrad._stabilize.batches import Batch
-from mixedgrad._stabilize.findings import Finding, Judge, hearing
+from mixedgrad._stabilize.findings import Finding, Judge, watching_ops
 from mixedgrad._tape import tape_options
 from mixedgrad._tape.gradient_tape import GradientTape, record_of
 from mixedgrad._tf import runtime
@@ -64,7 +64,7 @@ def error_of(
 
 
 @dataclasses.dataclass
-class Call:
+class LayerCall:
     """One run of a layer, with what was found in its own ops."""
 
     layer: keras.Layer
@@ -72,11 +72,11 @@ class Call:
     outputs: Any = None
 
 
-Attempt = Callable[[], Call]
-Supervisor = Callable[[keras.Layer, Attempt, list[Call]], Call]
+Attempt = Callable[[], LayerCall]
+Supervisor = Callable[[keras.Layer, Attempt, list[LayerCall]], LayerCall]
 
 
-class Pass:
+class Trial:
     """Runs a batch, and judges each op. `supervise` may change a layer and try its call again."""
 
     def __init__(
@@ -84,7 +84,7 @@ class Pass:
         batch: Batch,
         supervise: Supervisor = lambda layer, attempt, callers: attempt(),
     ) -> None:
-        self._supervise, self._stack = supervise, [Call(batch.model)]
+        self._supervise, self._stack = supervise, [LayerCall(batch.model)]
         self._judge = Judge(batch.x, record_of(GradientTape()).walker)
         self.findings: list[Finding] = []
         # A penalty's half kernels are kept near the end of the range on purpose.
@@ -94,7 +94,7 @@ class Pass:
             silenced(),
             batch.stateless(),
             moves.observed_by(self._on_call),
-            hearing(self._on_op),
+            watching_ops(self._on_op),
         ):
             outputs = batch.outputs()
             loss = batch.loss(outputs) if batch.has_loss else None
@@ -109,8 +109,8 @@ class Pass:
             self.findings.append(found)
 
     def _on_call(self, layer: keras.Layer, run: Callable[[], Any]) -> Any:
-        def attempt() -> Call:
-            self._stack.append(call := Call(layer))
+        def attempt() -> LayerCall:
+            self._stack.append(call := LayerCall(layer))
             try:
                 call.outputs = run()
             finally:

@@ -82,8 +82,8 @@ def _one_leaf(value: Any, role: str, method: str) -> Leaf:
 class GradientTape(StockTape):  # For `isinstance` alone: no method of the base is used.
     """Records operations for differentiation: a drop-in for `tf.GradientTape`.
 
-    In half precision it sums in float32 and rounds once, so gradients neither stall nor
-    underflow on the way back. Sources may be tensors, variables, Keras variables or wrappers.
+    In half precision it sums in float32 and rounds once, so long sums stay right and small
+    gradients don't underflow. Sources may be tensors, variables, Keras variables or wrappers.
 
     Examples:
         >>> x = tf.constant(3.0)
@@ -96,8 +96,8 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
     Args:
         persistent: Whether the tape can be used more than once.
         watch_accessed_variables: Whether trainable variables are watched as they are read.
-        rescale: Whether float16 cotangents keep their full range through matrix products and
-            convolutions. If false, they are rounded to float16 there, unscaled.
+        rescale: Whether float16 gradients are scaled into range at each matrix product and
+            convolution. If false, they are only rounded there, and need a loss scale.
         check_numerics: Whether to raise at the first inf or NaN, forward or backward, naming the
             op, the layer and the line.
         kernels: How the backward pass runs half-precision products and convolutions. "half": in
@@ -201,7 +201,7 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
             raise RuntimeError("This tape has recorded nothing. Use it in a `with` block first.")
 
     def _linearize(self, targets: Sequence[Leaf], sources: Sequence[Leaf]) -> Linearization:
-        """This spends a tape that isn't persistent."""
+        """A tape that isn't persistent can't be used after this."""
         # Read first: only an open tape can see into the loop's body that it is called from.
         linear = Linearization.of(self._record, targets, sources)
         if not self._persistent:
@@ -222,7 +222,7 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
         Args:
             target: A tensor, or a nested structure of them.
             sources: Tensors, variables or wrappers, in any nested structure.
-            output_gradients: A cotangent for each target. The default is ones.
+            output_gradients: The gradient that arrives at each target. The default is ones.
             unconnected_gradients: "none" or "zero": what a source gets if the target doesn't
                 depend on it. Integer, boolean and string sources get `None` either way.
 
@@ -353,7 +353,7 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
     def explain(self, target: Any, source: Any) -> str:
         """Says why the gradient of `target` by `source` is `None`, or that they are connected.
 
-        It doesn't spend the tape, and works after `gradient` too.
+        It doesn't use up the tape, and works after `gradient` too.
         """
         leaves = _one_leaf(target, "target", "explain"), _one_leaf(source, "source", "explain")
         return explain.explain(self._record.snapshot(), *leaves, self._record.declined)

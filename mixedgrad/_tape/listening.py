@@ -1,4 +1,4 @@
-"""Opening and closing records, and the patches by which they hear of ops while one is open."""
+"""Opening and closing records, and the patches by which TensorFlow reports ops to them."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence

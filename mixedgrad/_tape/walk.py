@@ -16,7 +16,7 @@ from mixedgrad._decompositions import vector_readers
 from mixedgrad._dtypes import DIFFERENTIABLE
 from mixedgrad._fusion import fusing
 from mixedgrad._jacobians import forward_mode
-from mixedgrad._memory.checkpoints import recall
+from mixedgrad._memory.checkpoints import restoring
 from mixedgrad._record import graph_nodes, recorder
 from mixedgrad._record.numerics import Checker
 from mixedgrad._record.pruning import carries_adjoint, prune
@@ -57,7 +57,7 @@ class Walk:
         """
         walk = self if _lists_stay_inside(steps) else self.with_options(wide_lists=False)
         adjoints, found = Adjoints(), dict.fromkeys(sources)
-        memory = recall.Recall(self)
+        memory = restoring.Restorer(self)
         # `check_numerics` names the op that failed, so it needs them one by one.
         if self.options.kernels != "float32" and not self.checker and not tf.executing_eagerly():
             steps[:] = fusing.fused(steps, found, self.options, recorder.tracking_test())
@@ -133,7 +133,7 @@ class Walk:
         ]
         keys = [key_of(source) for source in sources if carries_adjoint(source)]
         steps = prune(
-            recall.with_checkpoints(graph, graph_nodes.nodes_of(graph)), dict(seeds), keys
+            restoring.with_checkpoints(graph, graph_nodes.nodes_of(graph)), dict(seeds), keys
         )
         found = dict(zip(keys, self.run(steps, seeds, keys), strict=True))
         return [found.get(key_of(source)) for source in sources]
@@ -183,7 +183,7 @@ class Walk:
         outputs, path = self._record(function, sources)
         steps, targets, keys = path()
         seeds = {k: t for k, t in zip(keys, tangents, strict=True) if k is not None}
-        steps = recall.all_restored(steps, self)
+        steps = restoring.all_restored(steps, self)
         return forward_mode.push(self, steps, seeds, targets, [(y, y.dtype) for y in outputs])
 
     def transposed(self, step: Step, tangents: Sequence[Any]) -> list[tf.Tensor | None]:

@@ -24,7 +24,7 @@ from mixedgrad._tf.runtime import static_dims
 _LONGEST = 24  # A chain's terms are made by recursion.
 
 
-class _Scalar(NamedTuple):
+class _InTheBase(NamedTuple):
     """One tensor of a chain, as a series in the base alone."""
 
     series: Series
@@ -46,7 +46,7 @@ class ChainSeries:
     """Follows one pass over some steps. `known` holds that pass's series, by key."""
 
     def __init__(self, basis: Basis, known: Mapping[Any, Series]) -> None:
-        self._basis, self._known, self._chains = basis, known, Chains[_Scalar]()
+        self._basis, self._known, self._chains = basis, known, Chains[_InTheBase]()
         self._scalar_basis = Basis.up_to((max(map(sum, basis.splits)),))
 
     def shortcut(
@@ -57,14 +57,14 @@ class ChainSeries:
     ) -> Series | None:
         """The result's series, if it saves work. `through` runs the step's own rule."""
 
-        def extend(given: list[_Scalar | None]) -> _Scalar | None:
+        def extend(given: list[_InTheBase | None]) -> _InTheBase | None:
             inputs = [constant if each is None else each.series for each in given]
             made = functools.cache(lambda: through(self._scalar_basis, inputs)[0])
             inner = set(filter(None, given))
             length = 1 + max(each.length for each in inner)
             is_costly = entry_for(step.node.type).saves is not Saves.SHAPES
             costly = is_costly + sum(each.costly for each in inner)
-            return None if length > _LONGEST else _Scalar(lambda t: made()(t), length, costly)
+            return None if length > _LONGEST else _InTheBase(lambda t: made()(t), length, costly)
 
         link = self._chains.follow(step, _start(step), extend) if _is_in_a_chain(step) else None
         if link is None or link.function.costly < 2:
@@ -74,7 +74,7 @@ class ChainSeries:
         return self._basis.composed(self._known.get(link.key, constant), coefficients, multiply)
 
 
-def _start(step: Step) -> _Scalar:
+def _start(step: Step) -> _InTheBase:
     like = step.node.outputs[0]
     ones = functools.cache(lambda: tf.ones(as_vector(shape_of(like)), wide_dtype(like.dtype)))
-    return _Scalar(lambda term: ones() if term == (1,) else None)
+    return _InTheBase(lambda term: ones() if term == (1,) else None)

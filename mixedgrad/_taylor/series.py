@@ -61,7 +61,7 @@ class Basis:
     def cross(
         self, term: Term, left: Series, right: Series, multiply: Multiply = tf.multiply
     ) -> tf.Tensor | None:
-        """A coefficient of a product, but for what the two constant terms give."""
+        """A coefficient of a product, without the parts in which a factor is the constant term."""
         is_square = left is right and multiply is tf.multiply
         summed = total(
             times(1 + (is_square and first != second), times(right(second), left(first), multiply))

@@ -286,7 +286,7 @@ def twin_function(function: Any, key: object) -> Any:
 
 
 def twin_call_gradient(op: tf.Operation, key: object) -> Callable[..., Any]:
-    """The same for the rule of a call in a graph."""
+    """The rule of a call in a graph, with backward functions that the stock tape never sees."""
     rule = op._gradient_function
     if rule is None:  # A copied or imported op.
         called = op.graph._get_function(op.get_attr("f").name)

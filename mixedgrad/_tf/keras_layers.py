@@ -16,7 +16,7 @@ from mixedgrad._tf.private import private, require_attribute
 _scopes = private("keras.src.backend.common.stateless_scope", "get_stateless_scope")
 _saving = private("keras.src.saving.saving_lib", "_serialize_model_as_json")
 _legacy = private("keras.src.legacy.saving.legacy_h5_format", "save_model_to_hdf5")
-_Function = private(
+_TfFunction = private(
     "tensorflow.python.eager.polymorphic_function.polymorphic_function", "Function._clone"
 ).Function
 
@@ -25,7 +25,7 @@ require_attribute(keras.Layer, "_dtype_policy", "_layers", "_seed_generators")
 require_attribute(keras.Layer, "_non_trainable_variables", "_trainable_variables")
 require_attribute(keras.DTypePolicy, "_compute_dtype")
 require_attribute(keras.dtype_policies.DTypePolicyMap, "_default_policy", "_policy_map")
-require_attribute(_Function, "_descriptor_cache")
+require_attribute(_TfFunction, "_descriptor_cache")
 
 patch_layer_calls = functools.partial(Patch, keras.Layer, "__call__")
 patch_legacy_saving = functools.partial(Patch, _legacy, "save_model_to_hdf5")
@@ -99,7 +99,7 @@ def users_functions_in_python() -> Iterator[None]:
 
     `tf.config.run_functions_eagerly` would also stop those by which Keras reaches XLA's kernels.
     """
-    with _in_python.set(True), Patch(_Function, "__call__", _wrap_function_call):
+    with _in_python.set(True), Patch(_TfFunction, "__call__", _wrap_function_call):
         yield
 
 
@@ -109,8 +109,8 @@ def forget_traces(layer: keras.Layer) -> None:
         if vars(layer).get(name) is not None:
             keras_internals.set_untracked(layer, name, None)
     for name, value in list(vars(layer).items()):
-        if isinstance(value, _Function):
+        if isinstance(value, _TfFunction):
             keras_internals.set_untracked(layer, name, value._clone(value.python_function))
     for member in (each for cls in type(layer).__mro__ for each in vars(cls).values()):
-        if isinstance(member, _Function):
+        if isinstance(member, _TfFunction):
             member._descriptor_cache.pop(layer, None)

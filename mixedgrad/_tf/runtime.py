@@ -74,7 +74,7 @@ patch_function_call = functools.partial(Patch, _concrete.ConcreteFunction, "_cal
 patch_cotangent_signature = functools.partial(Patch, _default, "shape_and_dtype")
 patch_py_function = functools.partial(Patch, _script, "_internal_py_func")
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
 
 def key_of(tensor: tf.Tensor) -> int:
@@ -167,7 +167,7 @@ def variable_components(variable: tf.Variable) -> list[tf.Variable]:
     return list(_tape._variables_override(variable))
 
 
-def unconverted(function: _Function) -> _Function:
+def unconverted(function: _Callable) -> _Callable:
     """Keeps AutoGraph out of `function`, without turning it off for the user code it calls."""
     function.autograph_info__ = None  # type: ignore[attr-defined]
     return function

@@ -1,4 +1,4 @@
-"""A variable that shows another one in float32, to code that takes it for the real thing."""
+"""A float32 view of a bfloat16 variable, which an optimizer can update like any variable."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence

@@ -38,7 +38,7 @@ def stored(tensor: tf.Tensor) -> tf.Tensor:
 def tied(tensors: Sequence[tf.Tensor], after: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """The same values, by way of arithmetic that XLA can't do before it has all of `after`."""
     firsts = (tf.math.real(tf.reshape(each, [-1])[:1]) for each in after)
-    # XLA sees through a simpler falsehood, such as a size below 0.
+    # Always false. XLA would fold a simpler test, such as a size below 0.
     never = tf.reduce_any(tf.concat([(first < 0) & (first > 0) for first in firsts], 0))
     return [x | never if x.dtype == tf.bool else x - tf.cast(never, x.dtype) for x in tensors]
 
@@ -57,7 +57,7 @@ def computed_once(tensor: tf.Tensor) -> tf.Tensor:
 def held_back(
     tensors: Sequence[tf.Tensor], after: Sequence[tf.Tensor], *, on_cpu: bool
 ) -> list[tf.Tensor]:
-    """The same values, which XLA takes for new ones, and can't use before it has the last one."""
+    """Copies that XLA can't merge with the originals, or use before the last one is computed."""
     # For a CPU it drops barriers before it schedules, and then runs each op as early as it can.
     if _BARRIER_TAKES_ANY_SIZE and not on_cpu:
         return _ops.xla_optimization_barrier([*tensors, *after])[: len(tensors)]

@@ -13,7 +13,7 @@ import tensorflow as tf
 from mixedgrad._tf import distribution
 from mixedgrad._training.gradients import is_overwritten
 
-_Result = TypeVar("_Result")
+_Updated = TypeVar("_Updated")
 
 
 def _wrap_merge_call(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,12 +48,12 @@ def agreed_cause(cause: tf.Tensor) -> tf.Tensor:
 
 
 def update_together(
-    update: Callable[[Sequence[Any], tf.Tensor], _Result],
+    update: Callable[[Sequence[Any], tf.Tensor], _Updated],
     gradients: Sequence[Any],
     variables: Sequence[Any],
     counters: Sequence[Any],
     cause: tf.Tensor,
-) -> _Result:
+) -> _Updated:
     """Runs `update` once for each copy of the `variables` and of the optimizer's `counters`.
 
     It is given the summed gradients and the agreed `cause`, which travels with them.
@@ -72,14 +72,14 @@ def update_together(
     local = [_in_own_row(each, context) if i in scales else each for i, each in present.items()]
     local.append(_in_own_row(tf.cast(cause, tf.float32), context))
 
-    def from_sums(sums: Sequence[Any]) -> _Result:
+    def from_sums(sums: Sequence[Any]) -> _Updated:
         totals = dict(zip(present, sums, strict=False))
         totals.update({index: tf.reduce_max(totals[index], 0) for index in scales})
         with _already_merged:
             summed = [totals.get(index) for index in range(len(gradients))]
             return update(summed, _first_cause(sums[-1]))
 
-    def once_for_all(strategy: tf.distribute.Strategy, *per_replica: Any) -> _Result:
+    def once_for_all(strategy: tf.distribute.Strategy, *per_replica: Any) -> _Updated:
         sums = strategy.extended.batch_reduce_to("SUM", [(each, each) for each in per_replica])
         return from_sums([strategy.experimental_local_results(each)[0] for each in sums])
 

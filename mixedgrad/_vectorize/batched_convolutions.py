@@ -13,7 +13,7 @@ import tensorflow as tf
 from mixedgrad._rules.forms import CONVOLUTIONS
 from mixedgrad._shapes import as_vector, dims_of
 from mixedgrad._tf import graphs
-from mixedgrad._vectorize.batching import RowBatch, Rows, Value, on_axis, per_image
+from mixedgrad._vectorize.batching import Operand, RowBatch, Rows, on_axis, per_image
 
 _IMAGE, _FILTER, _RESULT = range(3)  # The slots of a form, and of a backward kernel's inputs.
 
@@ -38,7 +38,11 @@ def _unfolded(tensor: tf.Tensor, fold: Fold, count: Any, dims: Sequence[Any]) ->
 
 
 def _with_folds(
-    op: tf.Operation, slot: int, values: Sequence[Value], folds: Mapping[int, Fold], batch: RowBatch
+    op: tf.Operation,
+    slot: int,
+    values: Sequence[Operand],
+    folds: Mapping[int, Fold],
+    batch: RowBatch,
 ) -> Rows:
     inputs = list(values)
     for each, fold in folds.items():
@@ -81,7 +85,7 @@ def _filter_by_taps(op: tf.Operation, image: Rows, cotangent: Rows, channels: in
     return Rows(tf.reshape(tf.stack(pieces, 1), as_vector([count, *taps, inputs, outputs])))
 
 
-def convolution(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> Rows | None:
+def convolution(op: tf.Operation, values: Sequence[Operand], batch: RowBatch) -> Rows | None:
     slot = CONVOLUTIONS[op.type].index(op.type)
     varying = {index for index, value in enumerate(values) if isinstance(value, Rows)}
     shapes = [op.outputs[0].shape if each == slot else op.inputs[each].shape for each in range(3)]

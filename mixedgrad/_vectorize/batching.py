@@ -38,17 +38,19 @@ class Rows(NamedTuple):
         return tf.transpose(tensor, join([1, 0], rest))
 
 
-Value: TypeAlias = Rows | tf.Tensor
+Operand: TypeAlias = Rows | tf.Tensor
 
 
 class RowBatch(NamedTuple):
     """The number of rows, and a way to run a function's graph on them."""
 
     rows: Any
-    through: Callable[[Any, Sequence[Value]], list[Value]]
+    through: Callable[[Any, Sequence[Operand]], list[Operand]]
 
 
-def _aligned(op: tf.Operation, values: Sequence[Value]) -> tuple[list[tf.Tensor], int, Any] | None:
+def _aligned(
+    op: tf.Operation, values: Sequence[Operand]
+) -> tuple[list[tf.Tensor], int, Any] | None:
     """Operands that broadcast against each other, their row axis, and `Rows.examples`."""
     rank = op.outputs[0].shape.rank
     pairs = list(zip(op.inputs, values, strict=True))
@@ -76,12 +78,14 @@ def _aligned(op: tf.Operation, values: Sequence[Value]) -> tuple[list[tf.Tensor]
     return operands, 1, shared.examples
 
 
-def elementwise(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> Rows | None:
+def elementwise(op: tf.Operation, values: Sequence[Operand], batch: RowBatch) -> Rows | None:
     aligned = _aligned(op, values)
     return aligned and Rows(graphs.copy_op(op, aligned[0])[0], *aligned[1:])
 
 
-def activation_gradient(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> Rows | None:
+def activation_gradient(
+    op: tf.Operation, values: Sequence[Operand], batch: RowBatch
+) -> Rows | None:
     """Computes the slope once, where the fused kernel would need it tiled for every row."""
     position = 0 if op_defs.definition(op.type).input_arg[0].name == "gradients" else 1
     point = values[1 - position]
@@ -95,7 +99,7 @@ def activation_gradient(op: tf.Operation, values: Sequence[Value], batch: RowBat
     return aligned and Rows(aligned[0][0] * aligned[0][1], *aligned[1:])
 
 
-def matrix_product(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> Rows | None:
+def matrix_product(op: tf.Operation, values: Sequence[Operand], batch: RowBatch) -> Rows | None:
     left, right = values
     flip_left, flip_right = op.get_attr("transpose_a"), op.get_attr("transpose_b")
     if not isinstance(left, Rows):
@@ -114,7 +118,7 @@ def matrix_product(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -
     return left._replace(tensor=tf.reshape(product, shape))
 
 
-def reshape(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> Rows | None:
+def reshape(op: tf.Operation, values: Sequence[Operand], batch: RowBatch) -> Rows | None:
     rows, before, after = values[0], op.inputs[0].shape, op.outputs[0].shape
     if not (isinstance(rows, Rows) and rows.axis and before.rank and after.rank):
         return None
@@ -124,7 +128,7 @@ def reshape(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> Rows 
     return rows._replace(tensor=tf.reshape(rows.tensor, shape))
 
 
-def reduction(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> Rows | None:
+def reduction(op: tf.Operation, values: Sequence[Operand], batch: RowBatch) -> Rows | None:
     (rows, axes), rank = values, op.inputs[0].shape.rank
     known = None if isinstance(axes, Rows) else tf.get_static_value(axes)
     if not (isinstance(rows, Rows) and rows.axis and rank) or known is None:
@@ -136,7 +140,7 @@ def reduction(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> Row
     return rows._replace(tensor=graphs.copy_op(op, inputs)[0])
 
 
-def bias(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> Rows | None:
+def bias(op: tf.Operation, values: Sequence[Operand], batch: RowBatch) -> Rows | None:
     """TensorFlow's rules take channels that come first for the third axis from the end."""
     rank = op.inputs[0].shape.rank
     if op.get_attr("data_format") != b"NCHW" or rank is None:
@@ -150,7 +154,7 @@ def bias(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> Rows | N
 def per_image(*images: int, sizes: int | None = None) -> Callable[..., Rows | None]:
     """For an op on batches of `images`, whose input `sizes` may give the result's shape."""
 
-    def rule(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> Rows | None:
+    def rule(op: tf.Operation, values: Sequence[Operand], batch: RowBatch) -> Rows | None:
         varying = [index for index, value in enumerate(values) if isinstance(value, Rows)]
         if not set(varying) <= set(images) or any(op.inputs[i].shape.rank is None for i in images):
             return None
@@ -171,7 +175,7 @@ def per_image(*images: int, sizes: int | None = None) -> Callable[..., Rows | No
     return rule
 
 
-def on_axis(value: Value, axis: int, batch: RowBatch) -> tf.Tensor:
+def on_axis(value: Operand, axis: int, batch: RowBatch) -> tf.Tensor:
     """The value for each row, repeated if all rows share it."""
     if isinstance(value, Rows):
         return value.along(axis)
@@ -186,7 +190,7 @@ def result_dims(op: tf.Operation, sizes: tf.Tensor) -> list[Any]:
     return [tf.cast(sizes[i], tf.int32) if dim is None else dim for i, dim in enumerate(dims)]
 
 
-def call(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> list[Value] | None:
+def call(op: tf.Operation, values: Sequence[Operand], batch: RowBatch) -> list[Operand] | None:
     """Runs a called function's ops by their own rules, and keeps it compiled if it was."""
     if obstacle([plain_node(op)], Purpose.DIFFERENTIATE):
         return None
@@ -204,7 +208,9 @@ def call(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> list[Val
     return [Rows(each) if varies[index] else each for index, each in enumerate(compiled())]
 
 
-def row_by_row(op: tf.Operation, values: Sequence[Value], batch: RowBatch) -> list[Value] | None:
+def row_by_row(
+    op: tf.Operation, values: Sequence[Operand], batch: RowBatch
+) -> list[Operand] | None:
     """For a random op, whose kernel takes one seed. Each row gets what its own seed gives."""
     if not all(y.shape.is_fully_defined() for y in op.outputs):
         return None

@@ -14,7 +14,7 @@ from mixedgrad._vectorize.chunks import announce_loop, in_chunks
 from mixedgrad._vectorize.row_program import NotVectorizableError, RowProgram
 from mixedgrad._vectorize.row_runner import run_batched
 
-_Function = Callable[..., Sequence[tf.Tensor | None]]
+_OfOneExample = Callable[..., Sequence[tf.Tensor | None]]
 
 
 def _vectorized(program: RowProgram, examples: Sequence[tf.Tensor], max_bytes: int) -> list[Any]:
@@ -50,7 +50,7 @@ def _vectorized(program: RowProgram, examples: Sequence[tf.Tensor], max_bytes: i
 
 
 def _in_graph(
-    function: _Function, batch: Sequence[tf.Tensor], max_bytes: int, traced: list[tf.Graph]
+    function: _OfOneExample, batch: Sequence[tf.Tensor], max_bytes: int, traced: list[tf.Graph]
 ) -> list[tf.Tensor | None]:
     """Adds to `traced` the graph of one example."""
     examples = [tensor[:, None] for tensor in batch]
@@ -73,7 +73,7 @@ def _in_graph(
 
 
 def map_examples(
-    function: _Function, batch: Sequence[tf.Tensor], max_bytes: int
+    function: _OfOneExample, batch: Sequence[tf.Tensor], max_bytes: int
 ) -> list[tf.Tensor | None]:
     """Stacks `function`'s dense results over the examples, each given to it as a batch of one."""
     if not tf.executing_eagerly():

@@ -17,11 +17,11 @@ from mixedgrad._shapes import as_vector, dims_of
 from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of
 from mixedgrad._vectorize import batched_lists
-from mixedgrad._vectorize.batching import RowBatch, Rows, Value
+from mixedgrad._vectorize.batching import Operand, RowBatch, Rows
 from mixedgrad._vectorize.row_program import NotVectorizableError, RowProgram
 
 
-def _borrowed_rule(op: tf.Operation, values: Sequence[Value], count: Any) -> list[Value]:
+def _borrowed_rule(op: tf.Operation, values: Sequence[Operand], count: Any) -> list[Operand]:
     if any(tensor.dtype == tf.variant for tensor in (*op.inputs, *op.outputs)):
         raise NotVectorizableError(f"{op.type} carries a loop's or a branch's saved values")
     if not graphs.has_batching_rule(op.type):
@@ -36,7 +36,7 @@ def _borrowed_rule(op: tf.Operation, values: Sequence[Value], count: Any) -> lis
     return [Rows(tensor) if stacked else tensor for tensor, stacked in outputs]
 
 
-def _batched(op: tf.Operation, values: Sequence[Value], count: Any) -> Sequence[Value]:
+def _batched(op: tf.Operation, values: Sequence[Operand], count: Any) -> Sequence[Operand]:
     if not any(isinstance(value, Rows) for value in values):
         return graphs.copy_op(op, values)
     rule = entry_for(op.type).batching
@@ -48,7 +48,7 @@ def _batched(op: tf.Operation, values: Sequence[Value], count: Any) -> Sequence[
     return [own] if isinstance(own, Rows) else own
 
 
-def _run(count: Any, summed: Container[int], node: Node, values: list[Value]) -> list[Value]:
+def _run(count: Any, summed: Container[int], node: Node, values: list[Operand]) -> list[Operand]:
     graphs.notes(graphs.current_graph()).is_vectorized = True
     results = _batched(node.op, values, count)
     for output, result in zip(node.outputs, results, strict=True):
@@ -57,12 +57,12 @@ def _run(count: Any, summed: Container[int], node: Node, values: list[Value]) ->
     return [_total(result, count) if key in summed else result for key, result in pairs]
 
 
-def _through_graph(count: Any, graph: Any, inputs: Sequence[Value]) -> list[Value]:
+def _through_graph(count: Any, graph: Any, inputs: Sequence[Operand]) -> list[Operand]:
     values = evaluate_graph(graph, inputs, functools.partial(_run, count, ()))
     return [values[key_of(output)] for output in graph.outputs]
 
 
-def _total(value: Value, count: Any) -> tf.Tensor:
+def _total(value: Operand, count: Any) -> tf.Tensor:
     if not isinstance(value, Rows):
         return value * tf.cast(count, value.dtype)
     total = tf.reduce_sum(value.tensor, value.axis)
@@ -71,7 +71,7 @@ def _total(value: Value, count: Any) -> tf.Tensor:
     return tf.broadcast_to(total, as_vector([value.examples, *dims_of(total)[1:]]))
 
 
-def _restore_shape(value: Value, original: tf.Tensor, count: Any) -> None:
+def _restore_shape(value: Operand, original: tf.Tensor, count: Any) -> None:
     if isinstance(value, Rows) and original.shape.rank is not None and original.dtype != tf.variant:
         dims = original.shape.as_list()
         dims.insert(value.axis, None if tf.is_tensor(count) else count)
@@ -94,7 +94,7 @@ def run_batched(program: RowProgram, inputs: Sequence[Rows], count: Any) -> list
     return [None if y is None else _as_rows(values[key_of(y)], count) for y in program.outputs]
 
 
-def _as_rows(value: Value, count: Any) -> Rows:
+def _as_rows(value: Operand, count: Any) -> Rows:
     if isinstance(value, Rows):
         return value
     return Rows(tf.broadcast_to(value, tf.concat([[count], tf.shape(value)], 0)))

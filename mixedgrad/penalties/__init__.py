@@ -17,7 +17,7 @@ from mixedgrad._checks import require_count
 from mixedgrad._dtypes import cast, widen
 from mixedgrad._functional.arguments import require_function, seed_pair
 from mixedgrad._tf.runtime import converted, unconverted
-from mixedgrad.penalties import _norms
+from mixedgrad.penalties import _jacobian_norms
 
 __all__ = ["gradient_norm", "interpolate", "spectral_norm", "squared_jacobian_norm"]
 
@@ -33,9 +33,9 @@ def _as_tensors(x: Any) -> Any:
     )
 
 
-def _record(f: Callable[[Any], Any], x: Any) -> _norms.RecordedCall:
+def _record(f: Callable[[Any], Any], x: Any) -> _jacobian_norms.RecordedCall:
     require_function(f)
-    return _norms.RecordedCall.of(converted(f), _as_tensors(x))
+    return _jacobian_norms.RecordedCall.of(converted(f), _as_tensors(x))
 
 
 @unconverted
@@ -53,9 +53,9 @@ def squared_jacobian_norm(
         array([18.], dtype=float32)
     """
     if projections is None:
-        return _norms.squared_jacobian_norm(_record(f, x), None, None)
+        return _jacobian_norms.squared_jacobian_norm(_record(f, x), None, None)
     require_count("projections", projections)
-    return _norms.squared_jacobian_norm(_record(f, x), projections, seed_pair(seed))
+    return _jacobian_norms.squared_jacobian_norm(_record(f, x), projections, seed_pair(seed))
 
 
 @unconverted
@@ -66,7 +66,7 @@ def gradient_norm(f: Callable[[Any], Any], x: Any) -> tf.Tensor:
         >>> gradient_norm(lambda x: x * [3.0, 4.0], tf.ones([1, 2])).numpy()
         array([5.], dtype=float32)
     """
-    return _norms.root(_norms.squared_gradient_norm(_record(f, x)))
+    return _jacobian_norms.root(_jacobian_norms.squared_gradient_norm(_record(f, x)))
 
 
 @unconverted
@@ -81,7 +81,9 @@ def spectral_norm(
         4.0
     """
     require_count("iterations", iterations)
-    return _norms.root(_norms.squared_spectral_norm(_record(f, x), iterations, seed_pair(seed)))
+    return _jacobian_norms.root(
+        _jacobian_norms.squared_spectral_norm(_record(f, x), iterations, seed_pair(seed))
+    )
 
 
 @unconverted

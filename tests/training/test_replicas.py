@@ -316,7 +316,7 @@ def test_a_skip_on_a_tpu_restores_every_cores_variable(strategy):
         writes = journal.Journal()
         with journal.writing_to(writes):
             tf.raw_ops.AssignAddVariableOp(resource=variable.handle, value=1.0)
-        (entry,) = writes.entries.values()
+        (entry,) = writes.backups.values()
         entry.restore(tf.constant(True))
 
     @tf.function(autograph=False)

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mixedgrad._memory.checkpoints import forgetting
+from mixedgrad._memory.checkpoints import dropping
 from mixedgrad._record import recorder
 from mixedgrad._scoped import Switch
 from mixedgrad._tf import composites, graphs, runtime
@@ -35,7 +35,7 @@ def checkpoint() -> Iterator[None]:
         graphs.notes(graph).checkpoints.append(range(start, graph.num_operations()))
     # A stock tape keeps the values in any case, and wouldn't know ours for the same.
     elif recorder.eager_records() and not runtime.stock_tape_is_recording():
-        with forgetting.without_values():
+        with dropping.without_values():
             yield
     else:
         yield

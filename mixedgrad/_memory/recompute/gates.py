@@ -1,4 +1,4 @@
-"""Keeping recomputed ops from running early, or from being merged with their originals."""
+"""Making each copy wait for a cotangent, so that it can't run early or merge with its original."""
 
 from collections.abc import Collection, Container, Sequence
 
@@ -7,7 +7,7 @@ from mixedgrad._passes.form import Instruction, Stage, Value
 from mixedgrad._passes.program import Program
 from mixedgrad._rules.registry import Rerun
 
-# Enough for the norms and activations between two products.
+# How often one cotangent serves as the gate: enough for the ops between two products.
 _MOST_USES = 3
 
 
@@ -15,7 +15,7 @@ class Gates:
     """Follows the stages in order, and knows the gate: the cotangent that a copy waits for."""
 
     def __init__(self, program: Program, stages: Sequence[Stage]) -> None:
-        self._program, self._loose_ends = program, _loose_ends(stages)
+        self._program, self._weight_sums = program, _weight_sums(stages)
         self._finished: list[Value] = []
         self._since: list[Stage] = []  # From the stage whose cotangent is the gate.
         self._gate: Value | None = None
@@ -35,7 +35,7 @@ class Gates:
 
     def _move_to(self, stage: Stage, uses: int) -> None:
         passed = (op for each in self._since for op in each.ops)
-        self._finished += [op.outputs[0] for op in passed if op in self._loose_ends]
+        self._finished += [op.outputs[0] for op in passed if op in self._weight_sums]
         self._since, self._gate, self._uses = [], stage.cotangent, uses
 
     def dependencies(self) -> list[Value]:
@@ -82,7 +82,7 @@ def _is_from_product(value: Value) -> bool:
     return _is_product(value.maker)
 
 
-def _loose_ends(stages: Sequence[Stage]) -> set[Instruction]:
+def _weight_sums(stages: Sequence[Stage]) -> set[Instruction]:
     """The sums that end in a weight's gradient.
 
     A scheduler likes to leave them for last, and meanwhile holds their large operands.

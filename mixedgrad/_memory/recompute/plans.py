@@ -1,4 +1,4 @@
-"""What a choice of ops to recompute comes to, and keeping it from holding too much at once."""
+"""The cost and the peak memory of a choice of ops to recompute, and lowering that peak."""
 
 import dataclasses
 
@@ -21,7 +21,7 @@ class RerunPlan:
 
 
 def plan_of(problem: Problem, allowed: np.ndarray) -> RerunPlan:
-    """Runs the backward pass on paper. Of the `allowed` ops, it repeats those that it needs."""
+    """Simulates the backward pass. Of the `allowed` ops, it repeats those that it needs."""
     count = len(problem.cost)
     first, last, reach = (
         list(each) for each in (problem.first_read, problem.last_read, problem.first_read)
@@ -35,7 +35,7 @@ def plan_of(problem: Problem, allowed: np.ndarray) -> RerunPlan:
         again[op], cost = True, cost + (problem.cost[op] or 0)
         start = end = max(first[tensor] for tensor in needed)
         # Where a result has no buffer, its inputs wait in its place.
-        stands_in = problem.is_fleeting[needed[0]]
+        stands_in = problem.has_no_buffer[needed[0]]
         if stands_in:
             end = min(last[tensor] for tensor in needed)
         for tensor in problem.inputs[op]:
@@ -46,7 +46,7 @@ def plan_of(problem: Problem, allowed: np.ndarray) -> RerunPlan:
     born, gone = np.array(first, int), np.array(last, int)
     is_kept, is_remade = (born >= 0) & ~again[maker], (born >= 0) & again[maker]
     is_held = (
-        is_remade & ~np.array(problem.is_fleeting, bool) & (np.array(waits, bool) | (born > gone))
+        is_remade & ~np.array(problem.has_no_buffer, bool) & (np.array(waits, bool) | (born > gone))
     )
 
     def summed(positions: np.ndarray, chosen: np.ndarray) -> np.ndarray:
@@ -60,7 +60,7 @@ def plan_of(problem: Problem, allowed: np.ndarray) -> RerunPlan:
 
 
 def within(problem: Problem, allowed: np.ndarray, budget: float) -> RerunPlan:
-    """The same, with long runs of recomputed ops broken up if that brings the peak down."""
+    """`plan_of`, with long runs of recomputed ops broken up if that brings the peak down."""
     plan = plan_of(problem, allowed)
     if plan.peak <= budget or plan.kept.sum() > budget:
         return plan

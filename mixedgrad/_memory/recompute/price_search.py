@@ -10,7 +10,8 @@ from mixedgrad._memory.recompute.cut import Cuts
 from mixedgrad._memory.recompute.plans import RerunPlan, plan_of, within
 from mixedgrad._memory.recompute.problem import Problem
 
-# Bytes of time for a byte of memory. The first buys only what is free, and the last everything.
+# The time, counted in bytes moved, that saving one byte of memory is worth. At the first price only
+# free ops are repeated, and at the last all.
 _PRICES = (2**-10, *(1.1 * 2 ** (step / 2) for step in range(16)), math.inf)
 _PLACES = 64  # How finely a pass is divided between two prices.
 
@@ -18,13 +19,13 @@ _PLACES = 64  # How finely a pass is divided between two prices.
 class PriceSearch:
     def __init__(self, problem: Problem) -> None:
         self._problem, self._cuts = problem, Cuts(problem)
-        self._level = functools.cache(self._worth_repeating)
-        self.usual = plan_of(problem, self._level(0))
+        self._allowed_at = functools.cache(self._worth_repeating)
+        self.usual = plan_of(problem, self._allowed_at(0))
 
-    def _worth_repeating(self, level: int) -> np.ndarray:
-        if math.isinf(_PRICES[level]):
+    def _worth_repeating(self, index: int) -> np.ndarray:
+        if math.isinf(_PRICES[index]):
             return np.array([cost is not None for cost in self._problem.cost], bool)
-        return self._cuts.at(_PRICES[level])
+        return self._cuts.at(_PRICES[index])
 
     def cheapest(self, budget: float) -> RerunPlan:
         """If no plan fits the budget, the cheapest of those with the lowest peak."""
@@ -37,17 +38,17 @@ class PriceSearch:
 
     def _at_lowest_price(self, budget: float) -> RerunPlan | None:
         # A higher price frees more, but it may leave no checkpoint where one is needed.
-        for level in range(len(_PRICES)):
-            plan = within(self._problem, self._level(level), budget)
+        for index in range(len(_PRICES)):
+            plan = within(self._problem, self._allowed_at(index), budget)
             if plan.peak <= budget:
-                return self._eased(level, plan, budget)
+                return self._with_fewer_repeats(index, plan, budget)
         return None
 
-    def _eased(self, level: int, plan: RerunPlan, budget: float) -> RerunPlan:
+    def _with_fewer_repeats(self, index: int, plan: RerunPlan, budget: float) -> RerunPlan:
         """Blocks that are alike all change at one price. Only the first ones need to."""
-        allowed = self._level(level)
-        for lower in sorted({level - 1, 0} - {-1, level}, reverse=True):
-            allowed, plan = self._with_cheaper_end(allowed, self._level(lower), plan, budget)
+        allowed = self._allowed_at(index)
+        for lower in sorted({index - 1, 0} - {-1, index}, reverse=True):
+            allowed, plan = self._with_cheaper_end(allowed, self._allowed_at(lower), plan, budget)
         return plan
 
     def _with_cheaper_end(
@@ -74,7 +75,8 @@ class PriceSearch:
         while met - missed > 0.01 * self.usual.peak:
             budget = (met + missed) / 2
             plans = (
-                within(self._problem, self._level(i), budget) for i in reversed(range(len(_PRICES)))
+                within(self._problem, self._allowed_at(i), budget)
+                for i in reversed(range(len(_PRICES)))
             )
             if any(plan.peak <= budget for plan in plans):
                 met = budget

@@ -1,8 +1,8 @@
 """A forward pass as numbers: what each tensor takes to keep, and each op to run again.
 
 Time is counted in bytes: an op costs what it reads and writes, or its arithmetic at an
-accelerator's ratio of the two. An op's position in the forward pass also dates the backward
-pass, which runs from the last position to the first.
+accelerator's ratio of the two. Moments of the backward pass are named by the position of the
+forward op that it has reached, so they count down.
 """
 
 import dataclasses
@@ -28,7 +28,7 @@ class Problem:
     cost: list[float | None]  # `None` if it can't run again.
     maker: list[int]  # By tensor, as are the rest.
     size: list[float]
-    is_fleeting: list[bool]  # Whether a recomputed one has no buffer of its own.
+    has_no_buffer: list[bool]  # Whether a recomputed one has no buffer of its own.
     first_read: list[int]  # When the backward pass reads it, or -1 if it doesn't.
     last_read: list[int]
 
@@ -79,7 +79,7 @@ def problem_of(program: Program, gradient: Gradient) -> Problem:
             problem.outputs[-1].append(len(problem.size))
             problem.maker.append(position)
             problem.size.append(sizes.bytes(output))
-            problem.is_fleeting.append(cost == 0)
+            problem.has_no_buffer.append(cost == 0)
             problem.first_read.append(-1)
             problem.last_read.append(-1)
     positions: dict[Instruction | None, int] = {op: index for index, op in enumerate(forward)}

@@ -1,8 +1,8 @@
 """Deciding whether a training step counts.
 
-Findings come from the tapes' targets, from the variables that the step wrote, and from the
-optimizers. The first one is the cause. Our optimizer doesn't update once there is a cause, so in
-the usual step, where it has the last word, the weights and slots need no copy.
+A reason to skip it may show in the loss, in a variable that the step wrote, or in the gradients.
+The first one is the step's *cause*. Our optimizer doesn't update once there is a cause. So in the
+usual step, which writes nothing after the update, the weights and slots need no copy.
 """
 
 import contextlib
@@ -21,9 +21,9 @@ from mixedgrad._tf.patches import Patch, held
 from mixedgrad._tf.runtime import unconverted
 from mixedgrad._training import gradients, replicas
 from mixedgrad._training.guard import journal
-from mixedgrad._training.guard.ledger import BAD_LOSS, HEALTHY, Cause, Kind, Ledger, code_if
-from mixedgrad._training.guard.rollback import Aftermath, Updates
-from mixedgrad._training.guard.scale_use import Finding, ScaleUse
+from mixedgrad._training.guard.ledger import BAD_LOSS, HEALTHY, Cause, Fault, Ledger, code_if
+from mixedgrad._training.guard.rollback import Rollback, Updates
+from mixedgrad._training.guard.scale_use import ScaleUse, Scaling
 from mixedgrad._training.guard.tallies import AnyTally, Tally
 
 
@@ -61,8 +61,8 @@ class Guard:
         self.journal, self._ledger = journal.Journal(), ledger
         self._held, self._metrics, self._standard = held, metrics, standard
         self._taped: dict[int, Any] = {}  # The last gradient that a tape gave for each variable.
-        self._unchecked: dict[int, journal.Entry] = {}
-        # While an `apply` has the last word: what it alone wrote, and so only if all was well.
+        self._unchecked: dict[int, journal.Backup] = {}
+        # What only the last `apply` wrote, and so a bad step didn't. `None` after later checks.
         self._conditional: set[int] | None = None
         self._updates, self._in_update = Updates(set(), []), False
         self.scale_use = ScaleUse()
@@ -94,7 +94,7 @@ class Guard:
         return list((self._ledger.used | {id(t.optimizer): t for t in self._held()}).values())
 
     def _check_writes(self) -> None:
-        """Looks at what was written since the last look, by anyone but an `apply` within reach."""
+        """Checks the variables that were written since the last check, other than by an update."""
         written, self._unchecked = self._unchecked | self.journal.take_recent(), {}
         if self._conditional is not None:
             self._conditional -= written.keys()
@@ -105,22 +105,22 @@ class Guard:
                 self._ledger.used[id(tally.optimizer)] = tally
                 skips.append(self._skip_of(tally))
         state = [
-            entry
-            for key, entry in written.items()
-            if key not in exempt and entry.before.dtype.is_floating
+            backup
+            for key, backup in written.items()
+            if key not in exempt and backup.before.dtype.is_floating
         ]
         if state:
-            causes = [Cause(Kind.STATE, resources.variable_name(each.handle)) for each in state]
-            codes = self._ledger.codes([*causes, Cause(Kind.NONE)])
+            causes = [Cause(Fault.STATE, resources.variable_name(each.handle)) for each in state]
+            codes = self._ledger.codes([*causes, Cause(Fault.NONE)])
             self._find(tf.gather(codes, journal.first_spoiled(state)))
         for code in skips:
             self._find(code)
 
     def _skip_of(self, tally: AnyTally) -> tf.Tensor:
-        skipped, spiked = tally.skipped(self.journal.entries)
+        skipped, spiked = tally.skipped(self.journal.backups)
         spike, gradient = (
-            self._ledger.code(Cause(kind, "a weight", id(tally.optimizer)))
-            for kind in (Kind.SPIKE, Kind.GRADIENT)
+            self._ledger.code(Cause(fault, "a weight", id(tally.optimizer)))
+            for fault in (Fault.SPIKE, Fault.GRADIENT)
         )
         return code_if(spiked, spike, code_if(skipped, gradient))
 
@@ -140,15 +140,15 @@ class Guard:
 
     def judge_scaling(
         self, tally: Tally, given: Sequence[Any], variables: Sequence[Any], *, called: bool
-    ) -> Finding:
+    ) -> Scaling:
         """Whether these gradients carry the scale. `called`: `scale_loss` has been called."""
         if self._standard:
-            return Finding(scaled=called)
+            return Scaling(scaled=called)
         ours = [each.optimizer for each in (tally, *self._tallies()) if isinstance(each, Tally)]
         scales = journal.keys(each.optimizer.dynamic_scale for each in (tally, *self._tallies()))
         used = called or self.scale_use.as_number or not self.journal.used.isdisjoint(scales)
-        if not self.journal.is_on_top():  # In a branch or a loop, the trail is out of sight.
-            return Finding(scaled=used, certain=not used)
+        if not self.journal.is_on_top():  # From a branch or a loop, the loss's ops can't be seen.
+            return Scaling(scaled=used, certain=not used)
         with self.journal.paused():
             return self.scale_use.judge(given, variables, ours, used=used)
 
@@ -168,7 +168,7 @@ class Guard:
         self._updates.weights.extend(variables)
 
     def _blame(self, optimizer: Any, variables: Sequence[Any], position: tf.Tensor) -> tf.Tensor:
-        causes = [Cause(Kind.GRADIENT, _name(each), id(optimizer)) for each in variables]
+        causes = [Cause(Fault.GRADIENT, _name(each), id(optimizer)) for each in variables]
         return tf.gather(self._ledger.codes(causes), position)
 
     def run_plain_update(
@@ -196,11 +196,11 @@ class Guard:
         self, tally: Tally, variables: Sequence[Any], update: Callable[[], Verdict]
     ) -> None:
         """Runs an `apply` of ours, which must respect `cause_so_far`."""
-        known = set(self.journal.entries)
+        known = set(self.journal.backups)
         with self._updating(variables):
             verdict = update()
-        first_written = self.journal.entries.keys() - known
-        spike = self._ledger.code(Cause(Kind.SPIKE, optimizer=id(tally.optimizer)))
+        first_written = self.journal.backups.keys() - known
+        spike = self._ledger.code(Cause(Fault.SPIKE, optimizer=id(tally.optimizer)))
         blamed = self._blame(tally.optimizer, variables, verdict.worst)
         own = code_if(verdict.unusable, blamed, code_if(verdict.spike, spike))
         with self.journal.paused():
@@ -238,9 +238,9 @@ class Guard:
         used = [each for each in ours if id(each.optimizer) in ledger.used]
         ledger.counting = used or ours or [ledger.spare]
         skipped = read(ledger.cause) != HEALTHY
-        entries, metrics = self.journal.entries, self._metrics()
-        aftermath = Aftermath(ledger, entries, self._updates, metrics, self._standard)
-        aftermath.settle(skipped, self._never_restored() | (self._conditional or set()))
+        backups, metrics = self.journal.backups, self._metrics()
+        rollback = Rollback(ledger, backups, self._updates, metrics, self._standard)
+        rollback.finish(skipped, self._never_restored() | (self._conditional or set()))
         return skipped
 
 

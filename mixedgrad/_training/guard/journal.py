@@ -18,7 +18,9 @@ from mixedgrad._tf import distribution, graphs, resources
 from mixedgrad._tf.runtime import key_of
 
 
-class Entry(NamedTuple):
+class Backup(NamedTuple):
+    """A variable, with the value that it had before the step."""
+
     handle: tf.Tensor
     before: tf.Tensor
 
@@ -31,23 +33,23 @@ class Entry(NamedTuple):
         tf.raw_ops.AssignVariableOp(resource=self.handle, value=value)
 
 
-def _spoiled(entry: Entry) -> tf.Tensor:
+def _spoiled(backup: Backup) -> tf.Tensor:
     """Where a value that was finite before the step no longer is."""
-    is_finite, was_finite = tf.math.is_finite(entry.now()), tf.math.is_finite(entry.before)
+    is_finite, was_finite = tf.math.is_finite(backup.now()), tf.math.is_finite(backup.before)
     if is_finite.shape.is_fully_defined() and is_finite.shape == was_finite.shape:
         return was_finite & ~is_finite
     return tf.reduce_all(was_finite) & ~tf.reduce_all(is_finite)  # It may have changed its shape.
 
 
-def first_spoiled(entries: Sequence[Entry]) -> tf.Tensor:
+def first_spoiled(backups: Sequence[Backup]) -> tf.Tensor:
     """The position of the first one that has gained an inf or NaN, or else their number."""
     # XLA gives each reduction a kernel, so a weight and its slots share one.
     by_shape = collections.defaultdict(list)
-    for position, spoiled in enumerate(map(_spoiled, entries)):
+    for position, spoiled in enumerate(map(_spoiled, backups)):
         where = spoiled if graphs.under_xla() else tf.reduce_any(spoiled)
-        by_shape[tuple(where.shape)].append(tf.where(where, position, len(entries)))
+        by_shape[tuple(where.shape)].append(tf.where(where, position, len(backups)))
     firsts = [tf.reduce_min(functools.reduce(tf.minimum, each)) for each in by_shape.values()]
-    return tf.reduce_min([*firsts, len(entries)])
+    return tf.reduce_min([*firsts, len(backups)])
 
 
 def key(variable: Any) -> int:
@@ -63,7 +65,7 @@ class Journal:
     """The writes of one step on one replica.
 
     Attributes:
-        entries: By key, in the order of their first writes.
+        backups: By key, in the order of their first writes.
         used: The keys of all the variables that were read or written.
         effects: In words, what else the step changes, which can't be restored.
     """
@@ -71,10 +73,10 @@ class Journal:
     def __init__(self) -> None:
         self.graph = None if tf.executing_eagerly() else graphs.current_graph()
         self.strategy, self.replica = tf.distribute.get_strategy(), distribution.replica_index()
-        self.entries: dict[int, Entry] = {}
+        self.backups: dict[int, Backup] = {}
         self.used: set[int] = set()
         self.effects: set[str] = set()
-        self._recent: dict[int, Entry] = {}
+        self._recent: dict[int, Backup] = {}
         self.is_listening = True
 
     def is_on_top(self) -> bool:
@@ -87,8 +89,8 @@ class Journal:
             return self.is_on_top()
         return graphs.outside_control_flow(graphs.current_graph()) is self.graph
 
-    def take_recent(self) -> dict[int, Entry]:
-        """The entries that were written since the last call."""
+    def take_recent(self) -> dict[int, Backup]:
+        """The backups of the variables that were written since the last call."""
         recent, self._recent = self._recent, {}
         return recent
 
@@ -111,13 +113,13 @@ class Journal:
 
     def _note(self, handles: Iterable[tf.Tensor]) -> None:
         for handle in handles:
-            entry = self.entries.get(key_of(handle)) or self._first_entry(handle)
-            if entry is not None:
-                self.entries[key_of(handle)] = self._recent[key_of(handle)] = entry
+            backup = self.backups.get(key_of(handle)) or self._first_backup(handle)
+            if backup is not None:
+                self.backups[key_of(handle)] = self._recent[key_of(handle)] = backup
 
-    def _first_entry(self, handle: tf.Tensor) -> Entry | None:
+    def _first_backup(self, handle: tf.Tensor) -> Backup | None:
         dtype = resources.variable_dtype(handle)
-        if dtype is None or any(key_of(handle) in other.entries for other in self._peers()):
+        if dtype is None or any(key_of(handle) in other.backups for other in self._peers()):
             return None
         if self.graph is None:
             exists = tf.raw_ops.VarIsInitializedOp(resource=handle)
@@ -128,7 +130,7 @@ class Journal:
         # A write in a loop or a branch is noted outside it, where the restoring happens.
         outside = self.graph is not None and not self.is_on_top()
         with self.graph.as_default() if self.graph and outside else contextlib.nullcontext():
-            return Entry(handle, tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
+            return Backup(handle, tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
 
     def _peers(self) -> list["Journal"]:
         """The other replicas'. A variable that they share belongs to the first that writes it."""

@@ -1,4 +1,4 @@
-"""What a model's guarded steps leave for `fit` to tell the user."""
+"""The variables in which a model's steps note why they skipped, for `fit` to tell the user."""
 
 import dataclasses
 import enum
@@ -14,7 +14,7 @@ from mixedgrad._training.guard.tallies import AnyTally, Tally
 _NEVER = 2**62
 
 
-class Kind(enum.Enum):
+class Fault(enum.Enum):
     NONE = ""
     LOSS = "the loss was inf or NaN. Look for {causes}"
     STATE = "it would have left inf or NaN in {name}. Look for extreme values in the data"
@@ -32,7 +32,7 @@ class Kind(enum.Enum):
 class Cause:
     """Why a step was skipped: what was wrong, where, and the `id` of the optimizer that saw it."""
 
-    kind: Kind
+    fault: Fault
     name: str = ""
     optimizer: int | None = None
 
@@ -68,7 +68,7 @@ class Ledger:
         self.counting: list[Tally] = []
         self.logged: tuple[str, ...] = ()
         self.has_float16 = False
-        self._codes = {Cause(Kind.NONE): HEALTHY, Cause(Kind.LOSS): BAD_LOSS}
+        self._codes = {Cause(Fault.NONE): HEALTHY, Cause(Fault.LOSS): BAD_LOSS}
         self._warnings: set[str] = set()
 
     def warn_once(self, message: str) -> None:
@@ -110,7 +110,7 @@ class Ledger:
             )
         if self.unexplained.numpy():
             cause = self._cause_in(self.unexplained)
-            reason = cause.kind.value.format(name=cause.name, causes=self._likely_causes())
+            reason = cause.fault.value.format(name=cause.name, causes=self._likely_causes())
             self.warn_once(
                 f"A training step was skipped because {reason}. "
                 "Later skips show only in skipped_steps."
@@ -123,7 +123,7 @@ class Ledger:
         skips = int(optimizer.consecutive_skips.numpy())
         left = optimizer.max_consecutive_skips - skips
         last = self._cause_in(self.cause) if left <= 0 else None
-        if last is not None and last.kind is not Kind.SPIKE:  # A run of spikes ends by itself.
+        if last is not None and last.fault is not Fault.SPIKE:  # A run of spikes ends by itself.
             scale = min((float(each.scale()) for each in self.used.values()), default=1)
             raise FloatingPointError(
                 f"Training needs finite steps. Received: {skips} in a row with an inf or NaN, at a "

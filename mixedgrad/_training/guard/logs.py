@@ -60,7 +60,7 @@ def without_the_step(
     results = {
         (id(metric), name): value
         for metric in metrics
-        if any(journal.key(variable) in writes.entries for variable in metric.variables)
+        if any(journal.key(variable) in writes.backups for variable in metric.variables)
         for name, value in _by_name(metric, metric.result()).items()
     }
     # What comes out of a called function is a new tensor, so there only the name can tell.

@@ -9,13 +9,13 @@ import tensorflow as tf
 from mixedgrad._tf import distribution, graphs, keras_internals
 from mixedgrad._tf.distribution import read, write
 from mixedgrad._training.guard import journal
-from mixedgrad._training.guard.ledger import HEALTHY, Kind, Ledger, code_if
-from mixedgrad._training.guard.tallies import AnyTally, Entries, KerasTally
+from mixedgrad._training.guard.ledger import HEALTHY, Fault, Ledger, code_if
+from mixedgrad._training.guard.tallies import AnyTally, Backups, KerasTally
 
-# A restored seed repeats its draws. After this many skips in a row, they may be what is at fault.
+# A restored seed repeats its draws. After this many skips in a row, the draws may be the cause.
 _SKIPS_BEFORE_NEW_DRAWS = 20
 
-Conditions = dict[int, tf.Tensor]  # For some entries, by key: when a skip is to restore them.
+Conditions = dict[int, tf.Tensor]  # For some backups, by key: when a skip is to restore them.
 
 
 class Updates(NamedTuple):
@@ -26,16 +26,16 @@ class Updates(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Aftermath:
-    """Of one step on one replica, whose cause is in the ledger. `standard`: it is Keras's own."""
+class Rollback:
+    """Takes back one step on one replica. `standard` says that the step is Keras's own."""
 
     ledger: Ledger
-    entries: Entries
+    backups: Backups
     updates: Updates
     metrics: Sequence[Any]
     standard: bool
 
-    def settle(self, skipped: tf.Tensor, left_alone: set[int]) -> None:
+    def finish(self, skipped: tf.Tensor, left_alone: set[int]) -> None:
         if graphs.under_xla():  # Selects fuse, while a branch would make a GPU wait for the host.
             self._take_back(skipped, left_alone)
         else:
@@ -46,17 +46,17 @@ class Aftermath:
             in_a_row = tally.optimizer.consecutive_skips
             write(in_a_row, code_if(skipped, read(in_a_row), 0))
 
-    def _caused_by(self, kind: Kind, tally: AnyTally | None = None) -> tf.Tensor:
+    def _caused_by(self, fault: Fault, tally: AnyTally | None = None) -> tf.Tensor:
         owner = None if tally is None else id(tally.optimizer)
-        return self.ledger.cause_is(lambda cause: (cause.kind, cause.optimizer) == (kind, owner))
+        return self.ledger.cause_is(lambda cause: (cause.fault, cause.optimizer) == (fault, owner))
 
     def _take_back(self, when: tf.Tensor | None, left_alone: set[int]) -> None:
         """`when` is `None` in a branch that only a skipped step takes."""
         skipped = tf.constant(True) if when is None else when
         conditions = self._for_sums() | self._for_seeds() | self._for_keras_scales()
-        for key, entry in self.entries.items():
+        for key, backup in self.backups.items():
             if key not in left_alone:
-                entry.restore(skipped & conditions[key] if key in conditions else when)
+                backup.restore(skipped & conditions[key] if key in conditions else when)
         self._note_if_unexplained(skipped)
         if distribution.is_this_replicas_turn(self.ledger.cause):
             self._count(skipped)
@@ -67,7 +67,7 @@ class Aftermath:
     def _for_keras_scales(self) -> Conditions:
         """Where Keras's wrapper was right to lower its scale, that stands."""
         return {
-            key: ~(self._caused_by(Kind.GRADIENT, tally) | self.standard)
+            key: ~(self._caused_by(Fault.GRADIENT, tally) | self.standard)
             for tally in self._keras_tallies()
             for key in journal.keys(tally.variables)
         }
@@ -75,12 +75,12 @@ class Aftermath:
     def _for_seeds(self) -> Conditions:
         """A generator's state, Keras's or TensorFlow's, is two or three integers."""
         in_a_row = read(self.ledger.counting[0].optimizer.consecutive_skips)
-        start = self.entries.get(journal.key(self.ledger.counting[0].optimizer.consecutive_skips))
+        start = self.backups.get(journal.key(self.ledger.counting[0].optimizer.consecutive_skips))
         earlier = in_a_row if start is None else start.before
         return {
             key: earlier < _SKIPS_BEFORE_NEW_DRAWS
-            for key, entry in self.entries.items()
-            if entry.before.dtype.is_integer and entry.before.shape in ([2], [3])
+            for key, backup in self.backups.items()
+            if backup.before.dtype.is_integer and backup.before.shape in ([2], [3])
         }
 
     def _for_sums(self) -> Conditions:
@@ -98,28 +98,32 @@ class Aftermath:
         spared = journal.keys([*weights, *slots, *self.metrics]) | self.updates.written
         shapes = [weight.shape for weight in (*weights, *self.updates.weights)]
         return {
-            key: ~(refused & tf.reduce_all(entry.now() == 0))
-            for key, entry in self.entries.items()
-            if key not in spared and entry.before.dtype.is_floating and entry.before.shape in shapes
+            key: ~(refused & tf.reduce_all(backup.now() == 0))
+            for key, backup in self.backups.items()
+            if key not in spared
+            and backup.before.dtype.is_floating
+            and backup.before.shape in shapes
         }
 
     def _note_if_unexplained(self, skipped: tf.Tensor) -> None:
         ledger, first = self.ledger, read(self.ledger.unexplained)
-        explained = [self._caused_by(Kind.GRADIENT, t) & t.can_fall() for t in ledger.used.values()]
+        explained = [
+            self._caused_by(Fault.GRADIENT, t) & t.can_fall() for t in ledger.used.values()
+        ]
         news = skipped & ~tf.reduce_any([False, *explained]) & (first == HEALTHY)
         write(ledger.unexplained, code_if(news, read(ledger.cause), first))
 
     def _count(self, skipped: tf.Tensor) -> None:
         # A step of the user's own may be holding scaled gradients, which a new scale would distort.
         # So a bad loss leaves its scale alone. Spoiled state may be those very gradients.
-        spoiled = self._caused_by(Kind.STATE)
-        lowers_all = spoiled | (self._caused_by(Kind.LOSS) & self.standard)
+        spoiled = self._caused_by(Fault.STATE)
+        lowers_all = spoiled | (self._caused_by(Fault.LOSS) & self.standard)
         for theirs in () if self.standard else self._keras_tallies():
             theirs.halve(spoiled)
         for tally in self.ledger.counting:
             tally.count(
                 applied=tf.constant(False),
                 skipped=skipped,
-                overflowed=self._caused_by(Kind.GRADIENT, tally) | lowers_all,
-                spiked=self._caused_by(Kind.SPIKE, tally),
+                overflowed=self._caused_by(Fault.GRADIENT, tally) | lowers_all,
+                spiked=self._caused_by(Fault.SPIKE, tally),
             )

@@ -1,8 +1,8 @@
 """Finding out whether a step of the user's own has multiplied its loss by the loss scale.
 
 To read the scale proves nothing, since a step may only log it. In a graph, the loss either depends
-on the scale's variable or doesn't. A Python number leaves no such trail, and nor does an eager
-step, so there the loss's last factors are compared with the scale.
+on the scale's variable or doesn't. A Python number or an eager step shows no such dependence,
+so there the loss's last factors are compared with the scale.
 """
 
 import dataclasses
@@ -25,7 +25,7 @@ from mixedgrad._upstream import upstream
 # A step may divide the scale by the number of replicas, or of accumulated batches, up to this.
 _MOST_SHARES = 64
 # No loss's own weight is this large and also equal to the scale.
-_TELLING = 256
+_TOO_LARGE_FOR_A_WEIGHT = 256
 
 DOUBT = (
     "This train_step reads the loss scale, and mixedgrad can't tell whether it multiplies its loss "
@@ -35,12 +35,12 @@ DOUBT = (
 )
 
 
-class Finding(NamedTuple):
+class Scaling(NamedTuple):
     scaled: bool
     certain: bool = True
 
 
-class _Call(NamedTuple):
+class _Evidence(NamedTuple):
     """What is kept of one call of `gradient`."""
 
     ends: list[tf.Tensor]  # Its targets, and any cotangents that it was given.
@@ -87,13 +87,13 @@ class ScaleUse:
 
     as_number: bool = False
     unseen: bool = False
-    _calls: list[_Call] = dataclasses.field(default_factory=list)
+    _calls: list[_Evidence] = dataclasses.field(default_factory=list)
 
     def hear_of(self, call: GradientCall) -> None:
         found = {journal.key(v): each for v, each in call.pairs if hasattr(v, "handle")}
         factors = call.factors._replace(multipliers=[*call.factors.multipliers, *call.cotangents])
         if found:
-            self._calls.append(_Call([*call.targets, *call.cotangents], factors, found))
+            self._calls.append(_Evidence([*call.targets, *call.cotangents], factors, found))
 
     def judge(
         self,
@@ -102,7 +102,7 @@ class ScaleUse:
         optimizers: Sequence[Any],
         *,
         used: bool,
-    ) -> Finding:
+    ) -> Scaling:
         """For gradients that reach an optimizer. Any of the `optimizers`' scales will do.
 
         `variables` may be empty. `used` says whether the step has read a scale in any way.
@@ -116,19 +116,21 @@ class ScaleUse:
         readers = _readers(behind_loss, handles)
         sizes = [size for call in calls for size in _sizes(call.factors)]
         as_number = eager or self.as_number
-        is_factor = any(s in scales and (s >= _TELLING or (used and as_number)) for s in sizes)
+        is_factor = any(
+            s in scales and (s >= _TOO_LARGE_FOR_A_WEIGHT or (used and as_number)) for s in sizes
+        )
         if "ReadVariableOp" in readers or is_factor:
-            return Finding(scaled=True)
+            return Scaling(scaled=True)
         if not used:
-            return Finding(scaled=False)
+            return Scaling(scaled=False)
         taped = [each for call in calls for each in call.gradients.values() if each is not None]
         is_hidden = as_number and any(call.factors.hidden for call in calls)
         if readers or is_hidden or self.unseen or not taped:
-            return Finding(scaled=True, certain=False)
+            return Scaling(scaled=True, certain=False)
         if _scaled_afterwards([g for g in given if g is not None], taped, handles, scales):
-            return Finding(scaled=True, certain=False)
+            return Scaling(scaled=True, certain=False)
         largest = max(sizes, default=1) if as_number else 1
-        return Finding(scaled=largest > max(min(scales) / _MOST_SHARES, 1), certain=largest <= 1)
+        return Scaling(scaled=largest > max(min(scales) / _MOST_SHARES, 1), certain=largest <= 1)
 
 
 def _scaled_afterwards(

@@ -13,9 +13,9 @@ from mixedgrad._tf.distribution import read, write
 
 _WINDOW = 100
 _WARM_UP = 10
-# Each spike adds 1 to the pressure, and each applied step takes `_RELIEF` off. Beyond `_PATIENCE`,
-# every further unit multiplies the limit by `_YIELD`: the larger a change, the longer it must last.
-_PATIENCE, _RELIEF, _YIELD = 8.0, 0.25, 4.0
+# The pressure counts recent spikes: each adds 1, and each applied step takes `_RELIEF` off. Each
+# unit above `_PATIENCE` multiplies the limit by `_GROWTH`, so that a lasting rise is accepted.
+_PATIENCE, _RELIEF, _GROWTH = 8.0, 0.25, 4.0
 
 STATE = ("recent_norms", "spike_pressure")
 
@@ -41,7 +41,7 @@ class Spikes:
         write(self.last_norm, norm)
         norm = tf.minimum(norm, tf.float32.max)
         typical, pressure, recent = self._typical(), read(self.pressure), read(self.recent)
-        spike = usable & (norm > factor * typical * _YIELD ** tf.nn.relu(pressure - _PATIENCE))
+        spike = usable & (norm > factor * typical * _GROWTH ** tf.nn.relu(pressure - _PATIENCE))
         applied = usable & ~spike
         # A change that has outlasted the patience is the new normal at once.
         adopted = applied & (norm > factor * typical)

@@ -12,12 +12,12 @@ from mixedgrad._training.guard import journal
 from mixedgrad._training.guard.spikes import Spikes
 
 COUNTERS = ("step_counter", "skipped_steps", "consecutive_skips", "overflows")
-Entries = Mapping[int, journal.Entry]
+Backups = Mapping[int, journal.Backup]
 
 
-def _change(variable: keras.Variable, entries: Entries) -> tf.Tensor:
-    entry = entries.get(journal.key(variable))
-    return tf.zeros((), variable.dtype) if entry is None else entry.now() - entry.before
+def _change(variable: keras.Variable, backups: Backups) -> tf.Tensor:
+    backup = backups.get(journal.key(variable))
+    return tf.zeros((), variable.dtype) if backup is None else backup.now() - backup.before
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,10 +40,10 @@ class Tally:
         floor = min(self.optimizer.min_scale, self.optimizer.initial_scale)
         return (self.scale() > floor) & (self.optimizer.dynamic and self.scales)
 
-    def skipped(self, entries: Entries) -> tuple[tf.Tensor, tf.Tensor]:
+    def skipped(self, backups: Backups) -> tuple[tf.Tensor, tf.Tensor]:
         """Whether it has skipped since the journal began, and whether that was for a spike."""
-        spiked = self.spikes is not None and _change(self.spikes.pressure, entries) > 0
-        return _change(self.optimizer.skipped_steps, entries) > 0, tf.convert_to_tensor(spiked)
+        spiked = self.spikes is not None and _change(self.spikes.pressure, backups) > 0
+        return _change(self.optimizer.skipped_steps, backups) > 0, tf.convert_to_tensor(spiked)
 
     def count(
         self, *, applied: tf.Tensor, skipped: tf.Tensor, overflowed: tf.Tensor, spiked: tf.Tensor
@@ -92,8 +92,8 @@ class KerasTally:
     def can_fall(self) -> tf.Tensor:
         return tf.constant(True)
 
-    def skipped(self, entries: Entries) -> tuple[tf.Tensor, tf.Tensor]:
-        return _change(self.optimizer.dynamic_scale, entries) < 0, tf.constant(False)
+    def skipped(self, backups: Backups) -> tuple[tf.Tensor, tf.Tensor]:
+        return _change(self.optimizer.dynamic_scale, backups) < 0, tf.constant(False)
 
     def halve(self, when: tf.Tensor) -> None:
         distribution.write(self.optimizer.dynamic_scale, self.scale() * tf.where(when, 0.5, 1.0))

@@ -47,7 +47,7 @@ def attach(model: _Model, **options: Any) -> _Model:
 
     Call it before or after `compile`, and again on a model that was loaded. The model's own
     `train_step` is kept, and its `tf.GradientTape` means ours while it runs. Under a half policy
-    the optimizer is wrapped in `LossScaleOptimizer`, and a bad step leaves no trace.
+    the optimizer is wrapped in `LossScaleOptimizer`, and a step with an inf or NaN is skipped.
 
     Args:
         model: Any Keras model.

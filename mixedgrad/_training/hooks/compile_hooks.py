@@ -39,14 +39,18 @@ def set_tape_options(model: keras.Model, options: tape_options.TapeOptions) -> N
     keras_internals.set_untracked(model, "_mixedgrad_options", frozenset(options.items()))
 
 
-def on_make_function(original: Method, model: keras.Model, step_function: step.Step) -> step.Step:
+def on_make_function(
+    original: Method, model: keras.Model, step_function: step.StepFunction
+) -> step.StepFunction:
     make = functools.partial(_make_function, original, model, step_function)
     if step_function != model.train_step:
         return make()
     return step.with_reports(model, step.kept_current(model, make))
 
 
-def _make_function(original: Method, model: keras.Model, step_function: step.Step) -> step.Step:
+def _make_function(
+    original: Method, model: keras.Model, step_function: step.StepFunction
+) -> step.StepFunction:
     training = step_function == model.train_step
     if training and getattr(model, "_mixedgrad_compiles_replicas", False) and not model.run_eagerly:
         step_function = functools.partial(compiled_replicas.train_step, model)

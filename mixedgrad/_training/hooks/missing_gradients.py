@@ -1,7 +1,6 @@
 """Telling the user why a trainable weight gets no gradient in `fit`."""
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 import keras
 
@@ -11,8 +10,7 @@ from mixedgrad._tape.gradient_tape import GradientCall, reporting_to
 _MOST_NAMED = 5
 
 
-@contextlib.contextmanager
-def explained(model: keras.Model) -> Iterator[None]:
+def explained(model: keras.Model) -> AbstractContextManager[None]:
     def report(call: GradientCall) -> None:
         if len(call.targets) != 1:
             return
@@ -26,5 +24,4 @@ def explained(model: keras.Model) -> Iterator[None]:
         if lines:
             warn_once("\n".join(["Some trainable weights get no gradient.", *lines]))
 
-    with reporting_to(report):
-        yield
+    return reporting_to(report)

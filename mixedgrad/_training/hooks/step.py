@@ -19,7 +19,7 @@ from mixedgrad._training.optimizer import wrapping
 from mixedgrad._training.optimizer.loss_scale import LossScaleOptimizer, revision_of, tally_of
 from mixedgrad._training.resuming import gaps, inventory
 
-Step = Callable[[Any], Any]
+StepFunction = Callable[[Any], Any]
 _MOST_STEPS_UNSEEN = 100
 
 
@@ -94,8 +94,8 @@ def _guarded(model: keras.Model, ledger: Ledger, step: Callable[[], Any]) -> Any
     return reported | ours
 
 
-def on_our_tape(model: keras.Model, step: Step) -> Step:
-    """A decorated step is traced anew, and guarded from inside: its old traces are not ours."""
+def on_our_tape(model: keras.Model, step: StepFunction) -> StepFunction:
+    """A step that is a `tf.function` is traced anew, since its old traces use the stock tape."""
     ledger = _lasting_ledger(model)
     ledger.used, ledger.counting, ledger.logged = {}, [], ()
     body = graphs.undecorated(model, "train_step")
@@ -120,7 +120,7 @@ def on_our_tape(model: keras.Model, step: Step) -> Step:
 WITHHELD = Scoped[Any](None)
 
 
-def kept_current(model: keras.Model, make_function: Callable[[], Step]) -> Step:
+def kept_current(model: keras.Model, make_function: Callable[[], StepFunction]) -> StepFunction:
     """The train function, made again whenever an option of an optimizer has changed."""
     ledger, function = _lasting_ledger(model), make_function()
     traced: list[tuple[Any, int]] = []
@@ -139,7 +139,7 @@ def kept_current(model: keras.Model, make_function: Callable[[], Step]) -> Step:
     return current
 
 
-def with_reports(model: keras.Model, train_function: Step) -> Step:
+def with_reports(model: keras.Model, train_function: StepFunction) -> StepFunction:
     """Warns and raises about skips. In `fit` it waits for the device only now and then."""
     ledger, safe_steps = _lasting_ledger(model), 0
 

@@ -1,4 +1,4 @@
-"""Letting a wrapper pass for the optimizer inside it."""
+"""Giving a wrapper the attributes, methods and config of the optimizer inside it."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -282,9 +282,9 @@ def test_a_host_call_and_a_table_that_is_only_read_need_no_announcement():
 
 @pytest.mark.parametrize(("cls", "copied"), [(steps.Supervised, False), (steps.Twice, True)])
 def test_weights_are_copied_only_if_an_update_may_have_to_be_taken_back(cls, copied, monkeypatch):
-    restored, restore = [], journal.Entry.restore
+    restored, restore = [], journal.Backup.restore
     monkeypatch.setattr(
-        journal.Entry,
+        journal.Backup,
         "restore",
         lambda entry, when: restored.append(entry.before.shape) or restore(entry, when),
     )

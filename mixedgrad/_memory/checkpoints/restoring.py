@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._dtypes import is_data
-from mixedgrad._memory.checkpoints.forgetting import Checkpoint, Forgotten
+from mixedgrad._memory.checkpoints.dropping import Checkpoint, Remakable
 from mixedgrad._record import recorder
 from mixedgrad._record.evaluator import evaluate
 from mixedgrad._record.graph_nodes import plain_nodes
@@ -28,7 +28,7 @@ from mixedgrad._upstream import upstream
 _EXACT = {tf.int32, tf.int64, tf.bool}
 
 
-class Recall:
+class Restorer:
     """Holds the values of the checkpoints that one walk is in."""
 
     def __init__(self, walker: Walker) -> None:
@@ -54,7 +54,7 @@ class Recall:
 
     def _value(self, key: int, value: Any) -> Any:
         """An eager checkpoint makes all that is wanted of it at once, and frees the rest."""
-        if not isinstance(value, Forgotten):
+        if not isinstance(value, Remakable):
             return value
         owner = value.checkpoint
         values = self._values.setdefault(owner, {})
@@ -86,7 +86,7 @@ class Recall:
 
 def all_restored(steps: Sequence[Step], walker: Walker) -> list[Step]:
     """For a pass that goes forward, or many times."""
-    recall = Recall(walker)
+    recall = Restorer(walker)
     return [recall.restored(step) for step in reversed(steps)][::-1]
 
 

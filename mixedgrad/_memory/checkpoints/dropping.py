@@ -1,4 +1,4 @@
-"""Eager checkpoints: nodes that let go of their values, and making those again.
+"""A checkpoint's ops, and dropping their values from an eager record.
 
 The ops inside a checkpoint are recorded like any others. So nothing is called twice, a random op's
 draw and a variable's value are kept as they were, and every order of derivative works.
@@ -41,7 +41,7 @@ class Checkpoint:
         return upstream(makers(keys), lambda node: makers(node.input_keys))
 
 
-class Forgotten(Dropped):
+class Remakable(Dropped):
     """Stands for a tensor that its checkpoint can make again."""
 
     __slots__ = ("checkpoint",)
@@ -68,18 +68,18 @@ class OpenCheckpoints:
     def without_values(self, node: Node, *, is_saved: bool = True) -> Node:
         """`is_saved` says that a rule will ask for them."""
 
-        def forgotten(key: int, value: Any) -> Any:
+        def dropped(key: int, value: Any) -> Any:
             if key not in self._made or isinstance(value, Dropped):
                 return value
             shared = [a for a, b in zip(self._made[key], self.stack, strict=False) if a is b]
             if is_saved or shared[-1] is not self.stack[-1]:
                 shared[-1].wanted.add(key)
-            return Forgotten(value, shared[-1])
+            return Remakable(value, shared[-1])
 
         return dataclasses.replace(
             node,
-            inputs=list(map(forgotten, node.input_keys, node.inputs)),
-            outputs=list(map(forgotten, node.output_keys, node.outputs)),
+            inputs=list(map(dropped, node.input_keys, node.inputs)),
+            outputs=list(map(dropped, node.output_keys, node.outputs)),
             checkpoint=self.stack[-1],
         )
 

@@ -1,4 +1,4 @@
-"""Rules that pass a `Scaled` adjoint on. None of them can make its values larger."""
+"""Rules that pass a `Scaled` adjoint on in half precision. None can make its values larger."""
 
 import dataclasses
 import itertools
@@ -98,7 +98,7 @@ def added(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
 
 
 def chosen(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
-    """Masks and dropout."""
+    """For `where` with one needed branch, as in masks and dropout."""
     if op.needs[1] == op.needs[2]:
         return None
     index = 1 if op.needs[1] else 2
@@ -119,7 +119,7 @@ def times_a_number(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
     known = known_value(number)
     if known is None or not 0 < abs(float(known)) < math.inf:
         return None  # An infinite unit would make NaNs of a dead branch's zeros.
-    # The unit would hide the number from an outer tape's range, but not from its derivative.
+    # The number goes into the unit, where an outer tape can still differentiate by it.
     factor = cast(number, tf.float32)
     unit = cotangent.unit * factor if op.type == "Mul" else cotangent.unit / factor
     adjoint = dataclasses.replace(cotangent, unit=unit)
@@ -127,7 +127,7 @@ def times_a_number(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
 
 
 def has_room(op: Op, cotangent: Scaled) -> bool:
-    """Whether arithmetic may round to the dtype that the values have."""
+    """Whether a result may be rounded to the values' half dtype with no risk of underflow."""
     dtype = cotangent.values.dtype
     return (
         cotangent.fitted
