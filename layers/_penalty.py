@@ -10,7 +10,7 @@ from mixedgrad import _padding
 from mixedgrad._checks import require, require_count, require_number, require_seed
 from mixedgrad._functional.arguments import as_python
 from mixedgrad._notices import warn_once
-from mixedgrad._rules.registry import entry_for
+from mixedgrad._rules import entry_for
 from mixedgrad._tape.gradient_tape import record_of
 from mixedgrad._tf import graphs, keras_internals
 from mixedgrad._tf.runtime import unconverted

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from mixedgrad._record.evaluator import evaluate_graph
 from mixedgrad._record.pruning import Body, inside
-from mixedgrad._rules.node import Step
+from mixedgrad._rules import Step
 from mixedgrad._tf.runtime import key_of
 
 

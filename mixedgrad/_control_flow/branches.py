@@ -11,11 +11,9 @@ from mixedgrad._dtypes import DIFFERENTIABLE
 from mixedgrad._record.graph_nodes import plain_node
 from mixedgrad._record.pruning import dependencies
 from mixedgrad._record.repeating import Purpose, obstacle
+from mixedgrad._rules import Adjoint, Op, Takes, rule
 from mixedgrad._rules.adjoints import dense_or_zeros, zero_adjoint
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Takes, rule
 from mixedgrad._rules.stock import stock
-from mixedgrad._rules.walker import Adjoint
 from mixedgrad._tf import graphs
 from mixedgrad._vectorize.batching import Operand, RowBatch, Rows, on_axis
 

@@ -14,13 +14,20 @@ import tensorflow as tf
 
 from mixedgrad._control_flow import lending
 from mixedgrad._dtypes import cast, rounded, wide_dtype, widen
-from mixedgrad._rules import declared, lists
+from mixedgrad._rules import (
+    Adjoint,
+    Node,
+    NoForwardModeError,
+    Op,
+    Saves,
+    Takes,
+    Walker,
+    declared,
+    lists,
+    rule,
+)
 from mixedgrad._rules.adjoints import dense_or_zeros, value_dtype
 from mixedgrad._rules.linear import transposed
-from mixedgrad._rules.node import Node
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Saves, Takes, rule
-from mixedgrad._rules.walker import Adjoint, NoForwardModeError, Walker
 from mixedgrad._tf import composites, graphs, runtime
 from mixedgrad._vectorize import batching
 

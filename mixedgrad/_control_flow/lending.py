@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._rules.walker import Adjoint
+from mixedgrad._rules import Adjoint
 from mixedgrad._scoped import Scoped
 from mixedgrad._tf import graphs
 

@@ -11,13 +11,9 @@ from mixedgrad._record import pruning
 from mixedgrad._record.evaluator import evaluate_graph
 from mixedgrad._record.graph_nodes import plain_node
 from mixedgrad._record.repeating import Purpose, obstacle
-from mixedgrad._rules import lists
+from mixedgrad._rules import Adjoint, Node, Op, Takes, Walker, entry_for, lists, rule
 from mixedgrad._rules.adjoints import dense_or_zeros
-from mixedgrad._rules.node import Node
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Takes, entry_for, rule
 from mixedgrad._rules.stock import stock
-from mixedgrad._rules.walker import Adjoint, Walker
 from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of
 from mixedgrad._upstream import upstream

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad._dtypes import wide_dtype
-from mixedgrad._rules.op import Op
+from mixedgrad._rules import Op
 from mixedgrad._rules.products import guarded
 from mixedgrad._shapes import as_vector, shape_of
 from mixedgrad._tf import graphs

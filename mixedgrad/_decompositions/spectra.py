@@ -13,9 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad._decompositions.repeated_values import Quotients, Tensors
-from mixedgrad._rules import example_axis
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Takes, rule
+from mixedgrad._rules import Op, Takes, example_axis, rule
 from mixedgrad._rules.stock import stock
 from mixedgrad._rules.unused_rows import with_harmless_matrices
 

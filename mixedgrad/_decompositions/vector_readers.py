@@ -14,9 +14,8 @@ import tensorflow as tf
 from mixedgrad._dtypes import DIFFERENTIABLE
 from mixedgrad._jacobians import forward_mode
 from mixedgrad._memory.checkpoints import restoring
+from mixedgrad._rules import Node, Step, entry_for
 from mixedgrad._rules.adjoints import Adjoints
-from mixedgrad._rules.node import Node, Step
-from mixedgrad._rules.registry import entry_for
 from mixedgrad._rules.scaled import unscaled
 from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of

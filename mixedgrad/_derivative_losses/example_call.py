@@ -16,9 +16,7 @@ from mixedgrad._jacobians.linearization import Linearization
 from mixedgrad._memory.checkpoints.restoring import all_restored
 from mixedgrad._notices import warn_once
 from mixedgrad._record.pruning import flattened
-from mixedgrad._rules.node import Step
-from mixedgrad._rules.registry import entry_for
-from mixedgrad._rules.walker import NoForwardModeError
+from mixedgrad._rules import NoForwardModeError, Step, entry_for
 from mixedgrad._shapes import as_vector, dims_of, size_of
 from mixedgrad._sources import Leaf
 from mixedgrad._tape.gradient_tape import GradientTape, record_of

@@ -21,8 +21,8 @@ from mixedgrad._functional.arguments import (
 from mixedgrad._jacobians.jacobian import Request
 from mixedgrad._jacobians.linearization import Linearization
 from mixedgrad._notices import warn_once
+from mixedgrad._rules import NoForwardModeError
 from mixedgrad._rules.products import guarded
-from mixedgrad._rules.walker import NoForwardModeError
 from mixedgrad._sources import Leaf, Structure
 from mixedgrad._tape.cotangents import checked_like, flat_like
 from mixedgrad._tape.gradient_tape import GradientTape, record_of

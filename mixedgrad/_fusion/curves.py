@@ -19,14 +19,11 @@ from mixedgrad._dtypes import HALF, cast, widen
 from mixedgrad._half_kernels import scaling
 from mixedgrad._half_kernels.scaled_rules import has_room
 from mixedgrad._record.chains import Chains
+from mixedgrad._rules import Adjoint, Node, Op, Step, entry_for, register
 from mixedgrad._rules.declared import declared, stored
-from mixedgrad._rules.node import Node, Step
-from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import guarded, guarded_both_ways
-from mixedgrad._rules.registry import entry_for, register
 from mixedgrad._rules.scaled import Scaled
 from mixedgrad._rules.slopes import Point
-from mixedgrad._rules.walker import Adjoint
 from mixedgrad._tf import graphs, op_defs, xla
 
 _MOST_OPS = 32

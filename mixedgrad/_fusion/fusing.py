@@ -10,8 +10,7 @@ import tensorflow as tf
 from mixedgrad._fusion import curves, norm_finder
 from mixedgrad._half_kernels.kernel_choice import kernels_for
 from mixedgrad._record.chains import Chains
-from mixedgrad._rules.node import Step
-from mixedgrad._rules.walker import Options
+from mixedgrad._rules import Options, Step
 from mixedgrad._tf import xla
 
 

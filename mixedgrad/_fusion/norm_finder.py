@@ -15,8 +15,8 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import HALF
 from mixedgrad._fusion.polynomials import Polynomial
+from mixedgrad._rules import Node, Step
 from mixedgrad._rules.broadcasting import broadcast_axes
-from mixedgrad._rules.node import Node, Step
 from mixedgrad._shapes import estimated_size
 from mixedgrad._tf.runtime import key_of, static_dims
 

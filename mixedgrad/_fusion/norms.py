@@ -12,13 +12,11 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import widen
 from mixedgrad._half_kernels.kernel_choice import kernels_for
+from mixedgrad._rules import Adjoint, Op, register
 from mixedgrad._rules.broadcasting import broadcast_axes
 from mixedgrad._rules.declared import stored
-from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import guarded
-from mixedgrad._rules.registry import register
 from mixedgrad._rules.scaled import Bounds, Scaled, times
-from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, dims_of, shape_of, size_of
 from mixedgrad._tf.runtime import static_dims
 

@@ -9,12 +9,11 @@ import tensorflow as tf
 from mixedgrad._dtypes import cast, widen
 from mixedgrad._half_kernels import scaling
 from mixedgrad._half_kernels.kernel_choice import emulated, kernels_for
+from mixedgrad._rules import Adjoint, Op
 from mixedgrad._rules.broadcasting import unbroadcast
 from mixedgrad._rules.declared import declared
 from mixedgrad._rules.forms import Einsum, Form, Operands, Reading
-from mixedgrad._rules.op import Op
 from mixedgrad._rules.scaled import Scaled
-from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, dims_of, estimated_size, size_of
 from mixedgrad._tf import graphs, xla
 

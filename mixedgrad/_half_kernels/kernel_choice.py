@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from mixedgrad._dtypes import widen
-from mixedgrad._rules.node import Node
-from mixedgrad._rules.walker import Options
+from mixedgrad._rules import Node, Options
 from mixedgrad._tf import graphs, runtime, xla
 
 KERNELS = ("auto", "half", "float32", "emulated")

@@ -9,15 +9,13 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import HALF, cast, wide_dtype, widen
 from mixedgrad._half_kernels import scaling
+from mixedgrad._rules import Adjoint, Op, entry_for
 from mixedgrad._rules.broadcasting import broadcast_axes
-from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import guarded
-from mixedgrad._rules.registry import entry_for
 from mixedgrad._rules.scaled import Bounds, Scaled, times
 from mixedgrad._rules.steepness import known_value
 from mixedgrad._rules.stock import stock
 from mixedgrad._rules.unused_rows import is_unused
-from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, shape_of
 from mixedgrad._tf import xla
 from mixedgrad._tf.runtime import static_dims

@@ -14,8 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._jacobians.linearization import Linearization
-from mixedgrad._rules.node import Dropped, Step
-from mixedgrad._rules.registry import entry_for
+from mixedgrad._rules import Dropped, Step, entry_for
 from mixedgrad._sources import Leaf
 from mixedgrad._tf import graphs, runtime
 from mixedgrad._tf.runtime import key_of, static_dims

@@ -8,10 +8,7 @@ import tensorflow as tf
 from mixedgrad._dtypes import DIFFERENTIABLE, wide_dtype
 from mixedgrad._record import repeating
 from mixedgrad._record.pruning import body_of, carries_adjoint, flattened, within
-from mixedgrad._rules.node import Step
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import entry_for
-from mixedgrad._rules.walker import Walker
+from mixedgrad._rules import Op, Step, Walker, entry_for
 from mixedgrad._shapes import as_vector, shape_of
 from mixedgrad._tf import graphs
 

@@ -9,9 +9,8 @@ from typing import Any
 
 from mixedgrad._record import graph_nodes
 from mixedgrad._record.pruning import body_of, prune, within
+from mixedgrad._rules import Step, entry_for
 from mixedgrad._rules.example_axis import Place
-from mixedgrad._rules.node import Step
-from mixedgrad._rules.registry import entry_for
 from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of, static_dims
 

@@ -9,9 +9,8 @@ import tensorflow as tf
 from mixedgrad._jacobians import forward_mode
 from mixedgrad._memory.checkpoints.restoring import all_restored
 from mixedgrad._record.record import Record
-from mixedgrad._rules.node import Step
-from mixedgrad._rules.registry import entry_for
-from mixedgrad._rules.walker import Adjoint, Visit, Walker
+from mixedgrad._rules import Adjoint, Step, Walker, entry_for
+from mixedgrad._rules.walker import Visit
 from mixedgrad._sources import Leaf
 
 

@@ -11,8 +11,7 @@ from mixedgrad._jacobians.linearization import Linearization
 from mixedgrad._jacobians.sweeps import Limits, Sweep
 from mixedgrad._notices import warn_once
 from mixedgrad._record.pruning import flattened
-from mixedgrad._rules.node import Step
-from mixedgrad._rules.walker import NoForwardModeError
+from mixedgrad._rules import NoForwardModeError, Step
 from mixedgrad._shapes import as_vector, shape_of, size_of
 from mixedgrad._sources import Leaf
 

@@ -15,10 +15,8 @@ import tensorflow as tf
 from mixedgrad._dtypes import HALF
 from mixedgrad._half_kernels import scaled_rules
 from mixedgrad._ops.elementwise import elementwise
-from mixedgrad._rules import example_axis
-from mixedgrad._rules.op import Op
+from mixedgrad._rules import Op, Rerun, Rule, Saves, example_axis, register
 from mixedgrad._rules.products import guarded, guarded_both_ways, is_seen_finite
-from mixedgrad._rules.registry import Rerun, Rule, Saves, register
 from mixedgrad._rules.slopes import CurvePart, Point, borrowed, unless, where
 from mixedgrad._taylor import expansions, series_rules
 from mixedgrad._taylor.series_rules import expanded, termwise

@@ -9,15 +9,22 @@ import tensorflow as tf
 
 from mixedgrad._half_kernels import scaled_rules
 from mixedgrad._ops.elementwise import elementwise
-from mixedgrad._rules import example_axis, steepness
+from mixedgrad._rules import (
+    Adjoint,
+    Op,
+    Rerun,
+    Saves,
+    Step,
+    Takes,
+    example_axis,
+    register,
+    rule,
+    steepness,
+)
 from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.linear import linear
-from mixedgrad._rules.node import Step
-from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import BOTH_WAYS, guarded_both_ways
-from mixedgrad._rules.registry import Rerun, Saves, Takes, register, rule
 from mixedgrad._rules.slopes import Point, unless, where
-from mixedgrad._rules.walker import Adjoint
 from mixedgrad._taylor import expansions, series_rules
 from mixedgrad._taylor.series_rules import expanded, termwise
 from mixedgrad._vectorize import batching

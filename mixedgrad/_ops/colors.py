@@ -4,10 +4,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from mixedgrad._rules import example_axis
+from mixedgrad._rules import Op, Saves, example_axis, register
 from mixedgrad._rules.equivalents import equivalent
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Saves, register
 from mixedgrad._rules.slopes import where
 
 

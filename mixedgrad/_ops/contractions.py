@@ -12,13 +12,10 @@ import tensorflow as tf
 from mixedgrad._dtypes import HALF, widen
 from mixedgrad._half_kernels import half_products
 from mixedgrad._half_kernels.kernel_choice import kernels_for
-from mixedgrad._rules import example_axis, forms
+from mixedgrad._rules import Adjoint, Op, Saves, Takes, example_axis, forms, register, rule
 from mixedgrad._rules.linear import multilinear
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Saves, Takes, register, rule
 from mixedgrad._rules.scaled import Scaled
 from mixedgrad._rules.stock import no_rule_error, stock
-from mixedgrad._rules.walker import Adjoint
 from mixedgrad._tf import op_defs
 from mixedgrad._vectorize import batching
 from mixedgrad._vectorize.batched_convolutions import convolution

@@ -6,15 +6,11 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE, HALF, cast
 from mixedgrad._half_kernels.kernel_choice import kernels_for
-from mixedgrad._rules import steepness
+from mixedgrad._rules import Adjoint, Node, NoForwardModeError, Op, Saves, Takes, rule, steepness
 from mixedgrad._rules.adjoints import value_dtype, zero_adjoint
 from mixedgrad._rules.example_axis import Place
 from mixedgrad._rules.linear import transposed
-from mixedgrad._rules.node import Node
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Saves, Takes, rule
 from mixedgrad._rules.scaled import Scaled
-from mixedgrad._rules.walker import Adjoint, NoForwardModeError
 from mixedgrad._shapes import as_vector, shape_of
 
 

@@ -3,7 +3,7 @@
 Any other op that lies between a source and a target needs a rule, or the walk raises.
 """
 
-from mixedgrad._rules.registry import Rerun, register
+from mixedgrad._rules import Rerun, register
 
 register(
     *("Ceil", "Floor", "FloorDiv", "Rint", "Round", "TruncateDiv"),

@@ -3,9 +3,8 @@
 import functools
 from typing import Any
 
-from mixedgrad._rules import example_axis
+from mixedgrad._rules import Rerun, Rule, Saves, example_axis, register
 from mixedgrad._rules.linear import transposed
-from mixedgrad._rules.registry import Rerun, Rule, Saves, register
 from mixedgrad._rules.slopes import CurvePart, Slope, forward_by, pullback_by
 from mixedgrad._rules.stock import stock
 from mixedgrad._vectorize import batching

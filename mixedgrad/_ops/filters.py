@@ -5,15 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._rules import example_axis
+from mixedgrad._rules import Adjoint, Op, Takes, example_axis, register
 from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.linear import linear
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Takes, register
 from mixedgrad._rules.slopes import unless
 from mixedgrad._rules.stock import stock_in_float32
 from mixedgrad._rules.unused_rows import is_unused
-from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import shape_of
 from mixedgrad._vectorize import batching
 

@@ -7,8 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._ops.elementwise import elementwise
-from mixedgrad._rules import steepness
-from mixedgrad._rules.registry import Saves
+from mixedgrad._rules import Saves, steepness
 from mixedgrad._rules.slopes import Point, borrowed
 from mixedgrad._taylor import expansions
 from mixedgrad._taylor.series_rules import expanded

@@ -4,13 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._rules import example_axis
+from mixedgrad._rules import Adjoint, Op, Saves, Takes, example_axis, register
 from mixedgrad._rules.linear import multilinear
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Saves, Takes, register
 from mixedgrad._rules.stock import stock
 from mixedgrad._rules.unused_rows import by_matrices
-from mixedgrad._rules.walker import Adjoint
 
 register("Cross", saves=Saves.INPUTS, forward=multilinear, axis=example_axis.along_last_axes(1))
 

@@ -5,13 +5,10 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._dtypes import cast, wide_dtype
-from mixedgrad._rules import example_axis
+from mixedgrad._rules import Adjoint, Op, Takes, example_axis, register
 from mixedgrad._rules.adjoints import dense_or_zeros
 from mixedgrad._rules.lists import blank_like, zeros_for
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Takes, register
 from mixedgrad._rules.stock import stock
-from mixedgrad._rules.walker import Adjoint
 from mixedgrad._taylor import series_rules
 from mixedgrad._vectorize import batched_lists
 

@@ -6,12 +6,9 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._ops.activations import through_softmax
-from mixedgrad._rules import example_axis
+from mixedgrad._rules import Adjoint, Op, Takes, example_axis, register
 from mixedgrad._rules.broadcasting import unbroadcast
-from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import guarded
-from mixedgrad._rules.registry import Takes, register
-from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, shape_of
 
 

@@ -8,16 +8,13 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE, cast, wide_dtype
 from mixedgrad._half_kernels import scaled_rules
-from mixedgrad._rules import example_axis
+from mixedgrad._rules import Adjoint, Op, Rerun, Saves, Takes, example_axis, register, rule
 from mixedgrad._rules.adjoints import dense_or_zeros
 from mixedgrad._rules.broadcasting import unbroadcast
 from mixedgrad._rules.declared import declared
 from mixedgrad._rules.linear import linear, unchanged
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Rerun, Saves, Takes, register, rule
 from mixedgrad._rules.slopes import CurvePart, where
 from mixedgrad._rules.stock import stock
-from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, join, shape_of
 from mixedgrad._tf import graphs, xla
 from mixedgrad._vectorize import batching

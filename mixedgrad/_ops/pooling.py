@@ -7,14 +7,11 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import widen
 from mixedgrad._half_kernels import scaled_rules
-from mixedgrad._rules import example_axis
+from mixedgrad._rules import Adjoint, Op, Saves, example_axis, register, rule
 from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.linear import linear, linear_in
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Saves, register, rule
 from mixedgrad._rules.slopes import where
 from mixedgrad._rules.stock import no_rule_error, stock, stock_in_float32
-from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, dims_of, shape_of, size_of
 from mixedgrad._taylor.series_rules import termwise
 from mixedgrad._tf import graphs

@@ -13,9 +13,7 @@ import tensorflow as tf
 from mixedgrad._control_flow import lending
 from mixedgrad._dtypes import DIFFERENTIABLE, cast
 from mixedgrad._notices import warn_once
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Rerun, Takes, rule
-from mixedgrad._rules.walker import Adjoint, NoForwardModeError, Pullback, Walker
+from mixedgrad._rules import Adjoint, NoForwardModeError, Op, Pullback, Rerun, Takes, Walker, rule
 from mixedgrad._tf import composites
 
 

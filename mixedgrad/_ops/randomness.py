@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from mixedgrad._rules.registry import register
+from mixedgrad._rules import register
 from mixedgrad._vectorize import batching
 
 register(

@@ -9,15 +9,12 @@ import tensorflow as tf
 
 from mixedgrad._ops.arithmetic import ROOT
 from mixedgrad._ops.scans import scan
-from mixedgrad._rules import example_axis, steepness
+from mixedgrad._rules import Adjoint, Op, Rerun, Saves, example_axis, register, rule, steepness
 from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.linear import linear
-from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import guarded
-from mixedgrad._rules.registry import Rerun, Saves, register, rule
 from mixedgrad._rules.slopes import where
 from mixedgrad._rules.stock import stock
-from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, shape_of, size_of
 from mixedgrad._taylor.series_rules import termwise
 from mixedgrad._tf.runtime import static_dims

@@ -5,12 +5,9 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._dtypes import cast, wide_dtype
-from mixedgrad._rules import example_axis
+from mixedgrad._rules import Adjoint, Op, Saves, example_axis, register, rule
 from mixedgrad._rules.linear import linear, linear_in
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Saves, register, rule
 from mixedgrad._rules.stock import no_rule_error
-from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import as_vector, shape_of
 from mixedgrad._vectorize import batching
 

@@ -8,10 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._rules import example_axis
+from mixedgrad._rules import Op, Saves, example_axis, register
 from mixedgrad._rules.equivalents import equivalent
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Saves, register
 from mixedgrad._rules.slopes import where
 from mixedgrad._rules.stock import stock_in_float32
 from mixedgrad._shapes import as_vector, dims_of, shape_of

@@ -3,13 +3,11 @@
 import tensorflow as tf
 
 from mixedgrad._ops.scans import scan
+from mixedgrad._rules import Adjoint, Op, Rerun, Saves, register, rule
 from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.linear import linear
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Rerun, Saves, register, rule
 from mixedgrad._rules.slopes import unless, where
 from mixedgrad._rules.stock import stock, stock_in_float32
-from mixedgrad._rules.walker import Adjoint
 from mixedgrad._shapes import shape_of
 
 register(

@@ -9,11 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._rules import example_axis
+from mixedgrad._rules import Op, Saves, example_axis, register
 from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.linear import linear
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Saves, register
 
 _FORWARD = {1: tf.signal.fft, 2: tf.signal.fft2d, 3: tf.signal.fft3d}
 _INVERSE = {1: tf.signal.ifft, 2: tf.signal.ifft2d, 3: tf.signal.ifft3d}

@@ -3,12 +3,10 @@
 import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE
+from mixedgrad._rules import Adjoint, Op, Saves, register, rule
 from mixedgrad._rules.equivalents import equivalent
-from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import guarded
-from mixedgrad._rules.registry import Saves, register, rule
 from mixedgrad._rules.stock import no_rule_error
-from mixedgrad._rules.walker import Adjoint
 
 
 def _rearranged(op: Op, *inputs: tf.Tensor) -> list[tf.Tensor | None]:

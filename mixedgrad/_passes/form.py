@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from mixedgrad._rules.registry import Entry, entry_for
-from mixedgrad._rules.walker import Walker
+from mixedgrad._rules import Entry, Walker, entry_for
 
 Dims = Sequence[int | None]  # `None` for a length that only a run can tell.
 

@@ -10,11 +10,7 @@ from mixedgrad._passes.form import Instruction, Value
 from mixedgrad._record.evaluator import evaluate
 from mixedgrad._record.graph_nodes import plain_node, plain_nodes
 from mixedgrad._record.repeating import effect_of
-from mixedgrad._rules import declared
-from mixedgrad._rules.node import Node
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import entry_for
-from mixedgrad._rules.walker import Walker
+from mixedgrad._rules import Node, Op, Walker, declared, entry_for
 from mixedgrad._tf import graphs, rewiring, xla
 from mixedgrad._tf.runtime import key_of, static_dims
 

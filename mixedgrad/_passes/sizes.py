@@ -3,7 +3,7 @@
 import math
 
 from mixedgrad._passes.form import Instruction, Value
-from mixedgrad._rules.registry import Rerun
+from mixedgrad._rules import Rerun
 from mixedgrad._shapes import estimated_size
 
 _BATCH = 32  # Keras's default batch size.

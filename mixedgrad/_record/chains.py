@@ -6,7 +6,7 @@ Together they are one scalar function of it. Fused rules and Taylor mode each ha
 from collections.abc import Callable, Container
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from mixedgrad._rules.node import Step
+from mixedgrad._rules import Step
 
 _OfBase = TypeVar("_OfBase")
 

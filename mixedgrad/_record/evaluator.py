@@ -6,8 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._record.graph_nodes import plain_nodes
-from mixedgrad._rules.node import Node
-from mixedgrad._rules.registry import has_effects
+from mixedgrad._rules import Node, has_effects
 from mixedgrad._tf import composites, graphs, op_defs, rewiring
 from mixedgrad._tf.runtime import key_of
 

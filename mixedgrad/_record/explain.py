@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE
 from mixedgrad._record.snapshot import Mark, Snapshot
-from mixedgrad._rules.registry import entry_for, has_pullback
+from mixedgrad._rules import entry_for
+from mixedgrad._rules.registry import has_pullback
 from mixedgrad._sources import Leaf
 
 CONNECTED = "The target is connected to the source: the gradient is not None."

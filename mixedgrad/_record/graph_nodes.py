@@ -10,9 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._rules import declared
-from mixedgrad._rules.node import Node
-from mixedgrad._rules.walker import Adjoint
+from mixedgrad._rules import Adjoint, Node, declared
 from mixedgrad._tf import composites, graphs, rewiring, runtime
 from mixedgrad._tf.runtime import key_of
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from mixedgrad._record import graph_nodes
 from mixedgrad._record.pruning import differentiable_keys
 from mixedgrad._record.snapshot import Snapshot, mark_of
-from mixedgrad._rules.node import Node
+from mixedgrad._rules import Node
 from mixedgrad._tf import graphs, rewiring
 
 Watch = tuple[int, tf.Graph | None, int]  # A key, and the graph and position at which it began.

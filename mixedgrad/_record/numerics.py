@@ -10,9 +10,7 @@ import tensorflow as tf
 from mixedgrad._dtypes import DIFFERENTIABLE, all_finite
 from mixedgrad._notices import warn_once
 from mixedgrad._record import graph_nodes
-from mixedgrad._rules.node import Node
-from mixedgrad._rules.registry import entry_for
-from mixedgrad._rules.walker import Adjoint
+from mixedgrad._rules import Adjoint, Node, entry_for
 from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of
 

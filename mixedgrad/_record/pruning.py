@@ -8,8 +8,7 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE
 from mixedgrad._record import graph_nodes
-from mixedgrad._rules.node import Node, Step
-from mixedgrad._rules.registry import entry_for
+from mixedgrad._rules import Node, Step, entry_for
 from mixedgrad._tf import graphs, runtime
 from mixedgrad._tf.runtime import key_of
 from mixedgrad._upstream import upstream

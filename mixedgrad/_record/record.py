@@ -9,8 +9,7 @@ from mixedgrad._record import graph_nodes
 from mixedgrad._record.graph_reader import GraphReader, Span, Watch
 from mixedgrad._record.numerics import Checker
 from mixedgrad._record.snapshot import Mark, Snapshot
-from mixedgrad._rules.node import Node
-from mixedgrad._rules.walker import Walker
+from mixedgrad._rules import Node, Walker
 from mixedgrad._tf import graphs, runtime
 from mixedgrad._tf.runtime import key_of
 

@@ -12,8 +12,7 @@ from mixedgrad._record import graph_nodes
 from mixedgrad._record.pruning import differentiable_keys
 from mixedgrad._record.record import Record
 from mixedgrad._record.snapshot import mark_of
-from mixedgrad._rules.node import Dropped, Node
-from mixedgrad._rules.registry import Saves, entry_for
+from mixedgrad._rules import Dropped, Node, Saves, entry_for
 from mixedgrad._tf import composites, graphs, keras_internals, runtime
 from mixedgrad._tf.runtime import key_of, static_dims
 

@@ -9,8 +9,7 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import is_data
 from mixedgrad._record.graph_nodes import plain_nodes
-from mixedgrad._rules.node import Node
-from mixedgrad._rules.registry import Rerun, entry_for, has_effects
+from mixedgrad._rules import Node, Rerun, entry_for, has_effects
 from mixedgrad._tf import composites, graphs, op_defs
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from mixedgrad._record.pruning import prune
-from mixedgrad._rules.node import Node, Step
+from mixedgrad._rules import Node, Step
 from mixedgrad._tf.runtime import key_of
 
 

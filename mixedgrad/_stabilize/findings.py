@@ -12,10 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad._record import recorder
-from mixedgrad._rules.node import Node
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import Rerun, entry_for
-from mixedgrad._rules.walker import Walker
+from mixedgrad._rules import Node, Op, Rerun, Walker, entry_for
 from mixedgrad._scoped import Scoped
 from mixedgrad._tf import op_defs, runtime
 from mixedgrad._tf.runtime import key_of

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import all_finite
 from mixedgrad._notices import silenced
-from mixedgrad._rules.node import Node
+from mixedgrad._rules import Node
 from mixedgrad._stabilize import moves
 from mixedgrad._stabilize.batches import Batch
 from mixedgrad._stabilize.findings import Finding, Judge, watching_ops

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from mixedgrad._rules.node import Step
-from mixedgrad._rules.registry import entry_for
+from mixedgrad._rules import Step, entry_for
 from mixedgrad._tf import graphs
 
 _PRODUCTS, _QUOTIENTS = ("Mul", "MulNoNan"), ("Div", "DivNoNan", "RealDiv")

@@ -17,7 +17,7 @@ from mixedgrad._passes.pipeline import PassRequest
 from mixedgrad._record import explain
 from mixedgrad._record.numerics import Checker
 from mixedgrad._record.record import Record
-from mixedgrad._rules.walker import Options
+from mixedgrad._rules import Options
 from mixedgrad._scoped import Scoped
 from mixedgrad._shapes import shape_of
 from mixedgrad._sources import Leaf, Structure

@@ -21,14 +21,11 @@ from mixedgrad._record import graph_nodes, recorder
 from mixedgrad._record.numerics import Checker
 from mixedgrad._record.pruning import carries_adjoint, prune
 from mixedgrad._record.record import Record
-from mixedgrad._rules import lists
+from mixedgrad._rules import Adjoint, Entry, Op, Options, Pullback, Step, Takes, entry_for, lists
 from mixedgrad._rules.adjoints import Adjoints, dense_or_zeros
-from mixedgrad._rules.node import Step
-from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import is_seen_finite
-from mixedgrad._rules.registry import Entry, Takes, entry_for
 from mixedgrad._rules.scaled import Scaled, unscaled
-from mixedgrad._rules.walker import Adjoint, Options, Pullback, Visit
+from mixedgrad._rules.walker import Visit
 from mixedgrad._sources import Leaf
 from mixedgrad._tape import listening
 from mixedgrad._tf import graphs

@@ -13,9 +13,7 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import wide_dtype
 from mixedgrad._record.chains import Chains
-from mixedgrad._rules import example_axis
-from mixedgrad._rules.node import Step
-from mixedgrad._rules.registry import Saves, entry_for
+from mixedgrad._rules import Saves, Step, entry_for, example_axis
 from mixedgrad._shapes import as_vector, shape_of
 from mixedgrad._taylor.series import Basis, Multiply, Series, constant
 from mixedgrad._tf import xla

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE
-from mixedgrad._rules.node import Node
-from mixedgrad._rules.registry import entry_for
+from mixedgrad._rules import Node, entry_for
 from mixedgrad._taylor import series_rules
 from mixedgrad._tf.runtime import key_of
 

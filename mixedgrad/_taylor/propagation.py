@@ -15,12 +15,8 @@ from mixedgrad._jacobians import forward_mode
 from mixedgrad._jacobians.linearization import Linearization
 from mixedgrad._record import graph_nodes, repeating
 from mixedgrad._record.pruning import carries_adjoint, prune
-from mixedgrad._rules import lists
-from mixedgrad._rules.node import Dropped, Step
-from mixedgrad._rules.op import Op
+from mixedgrad._rules import Dropped, NoForwardModeError, Op, Step, Walker, entry_for, lists
 from mixedgrad._rules.products import guarded_both_ways
-from mixedgrad._rules.registry import entry_for
-from mixedgrad._rules.walker import NoForwardModeError, Walker
 from mixedgrad._taylor import series_rules
 from mixedgrad._taylor.chain_series import ChainSeries
 from mixedgrad._taylor.series import Basis, Series, Term, constant, times, total

@@ -11,10 +11,9 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._dtypes import HALF
+from mixedgrad._rules import Entry, Op, Rule, Saves, entry_for
 from mixedgrad._rules.linear import linear, multilinear, unchanged
-from mixedgrad._rules.op import Op
 from mixedgrad._rules.products import guarded, guarded_both_ways
-from mixedgrad._rules.registry import Entry, Rule, Saves, entry_for
 from mixedgrad._rules.slopes import Point, point_of
 from mixedgrad._taylor import expansions
 from mixedgrad._taylor.series import Basis, Series, Term, times, total

@@ -18,10 +18,7 @@ from mixedgrad._record.evaluator import evaluate
 from mixedgrad._record.pruning import prune
 from mixedgrad._record.repeating import Purpose, obstacle
 from mixedgrad._record.snapshot import Snapshot
-from mixedgrad._rules.node import Node, Step
-from mixedgrad._rules.op import Op
-from mixedgrad._rules.registry import entry_for
-from mixedgrad._rules.walker import NoForwardModeError, Walker
+from mixedgrad._rules import Node, NoForwardModeError, Op, Step, Walker, entry_for
 from mixedgrad._taylor import linearity
 from mixedgrad._tf import composites, graphs
 from mixedgrad._tf.runtime import key_of

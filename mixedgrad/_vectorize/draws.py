@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._record.evaluator import evaluate
-from mixedgrad._rules.registry import has_effects
+from mixedgrad._rules import has_effects
 from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of
 from mixedgrad._upstream import upstream

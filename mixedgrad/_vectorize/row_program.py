@@ -7,8 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._record.graph_nodes import plain_nodes
-from mixedgrad._rules.node import Node
-from mixedgrad._rules.registry import entry_for, has_effects
+from mixedgrad._rules import Node, entry_for, has_effects
 from mixedgrad._shapes import estimated_size
 from mixedgrad._tf import graphs, rewiring
 from mixedgrad._tf.runtime import key_of

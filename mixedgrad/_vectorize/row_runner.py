@@ -11,8 +11,7 @@ import tensorflow as tf
 
 from mixedgrad._record.evaluator import evaluate, evaluate_graph
 from mixedgrad._record.repeating import Purpose, obstacle
-from mixedgrad._rules.node import Node
-from mixedgrad._rules.registry import entry_for
+from mixedgrad._rules import Node, entry_for
 from mixedgrad._shapes import as_vector, dims_of
 from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of

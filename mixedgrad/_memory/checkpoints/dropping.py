@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from mixedgrad._record import recorder
 from mixedgrad._record.repeating import Purpose, obstacle
-from mixedgrad._rules.node import Dropped, Node
+from mixedgrad._rules import Dropped, Node
 from mixedgrad._tf.runtime import static_dims
 from mixedgrad._upstream import upstream
 

@@ -16,11 +16,9 @@ from mixedgrad._record import recorder
 from mixedgrad._record.evaluator import evaluate
 from mixedgrad._record.graph_nodes import plain_nodes
 from mixedgrad._record.repeating import Purpose, obstacle
+from mixedgrad._rules import Adjoint, Node, Saves, Step, Walker, entry_for
 from mixedgrad._rules.declared import held_back
-from mixedgrad._rules.node import Node, Step
-from mixedgrad._rules.registry import Saves, entry_for
 from mixedgrad._rules.scaled import Scaled
-from mixedgrad._rules.walker import Adjoint, Walker
 from mixedgrad._tf import graphs, op_defs
 from mixedgrad._tf.runtime import key_of
 from mixedgrad._upstream import upstream

@@ -5,7 +5,7 @@ from collections.abc import Collection, Container, Sequence
 from mixedgrad._dtypes import is_data
 from mixedgrad._passes.form import Instruction, Stage, Value
 from mixedgrad._passes.program import Program
-from mixedgrad._rules.registry import Rerun
+from mixedgrad._rules import Rerun
 
 # How often one cotangent serves as the gate: enough for the ops between two products.
 _MOST_USES = 3

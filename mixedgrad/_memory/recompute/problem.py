@@ -12,7 +12,7 @@ from mixedgrad._dtypes import is_data
 from mixedgrad._passes.form import Gradient, Instruction, Value
 from mixedgrad._passes.program import Program
 from mixedgrad._passes.sizes import Sizes
-from mixedgrad._rules.registry import Rerun
+from mixedgrad._rules import Rerun
 from mixedgrad._shapes import estimated_size
 
 _TERMS_PER_BYTE = 150  # Multiplications with their additions, in half precision on an H100.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from mixedgrad._rules.registry import entry_for
+from mixedgrad._rules import entry_for
 from mixedgrad._tape.factors import Factors
 from mixedgrad._tape.gradient_tape import GradientCall
 from mixedgrad._tf import graphs
