@@ -10,38 +10,14 @@ Examples = tuple[list[np.ndarray], list[str]]  # Images, and the name of each on
 
 _TRAINING = ("train", "training")
 _HELD_OUT = ("val", "valid", "validation", "dev", "eval", "test", "testing")
-# Pictures that Pillow reads only with a plugin. Leaving them out would thin a class unseen.
-_NEED_A_PLUGIN = {".heic", ".heif", ".avif", ".jxl", ".svg", ".dcm", ".dng", ".cr2", ".nef", ".arw"}
-
-
-def _in_8_bits(image: Image.Image) -> Image.Image:
-    """Gray of more than 8 bits, which `convert` would clip to black or white."""
-    values = np.asarray(image, "float64")
-    low, high = values.min(), values.max()
-    whites = (1, 255) if image.mode == "F" else (65535,)
-    white = next((each for each in whites if low >= 0 and high <= each), None)
-    if white is None:
-        ranges = " or ".join(f"from 0 to {each}" for each in whites)
-        raise ValueError(f"its values must be {ranges}, and are from {low:g} to {high:g}")
-    return Image.fromarray(np.round(values * 255 / white).astype("uint8"))
-
-
-def _flattened(image: Image.Image) -> Image.Image:
-    """On white, unless what can be seen is itself so light that it would vanish there."""
-    image = image.convert("RGBA")
-    colours, opacity = np.split(np.asarray(image, "float32") / 255, [3], axis=2)
-    is_light = (colours * opacity).sum() > 0.8 * 3 * opacity.sum()
-    return Image.alpha_composite(
-        Image.new("RGBA", image.size, "black" if is_light else "white"), image
-    )
 
 
 def pixels(image: Image.Image, size: int) -> np.ndarray:
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
-        image = _in_8_bits(image)
-    if image.has_transparency_data:
-        image = _flattened(image)
+    """Upright, and on gray, where both dark and light marks on a transparent ground show."""
+    if image.mode.startswith(("I", "F")):  # `convert` would clip it to black and white.
+        raise ValueError("it is gray of more than 8 bits, so save it with 8")
+    image = ImageOps.exif_transpose(image).convert("RGBA")
+    image = Image.alpha_composite(Image.new("RGBA", image.size, "gray"), image)
     return np.asarray(image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR))
 
 
@@ -58,26 +34,18 @@ def _read_class(folder: pathlib.Path, size: int) -> list[np.ndarray]:
     files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
     images, others = [], collections.Counter()
     for path in (each for each in files if not _is_hidden(each.relative_to(folder))):
-        suffix = path.suffix.lower()
-        if Image.registered_extensions().get(suffix) in Image.OPEN:
-            try:
-                with Image.open(path) as image:
-                    images.append(pixels(image, size))
-            except (OSError, ValueError, Image.DecompressionBombError) as error:
-                message = f"{path} can't be read as an image ({error}). Replace or remove it."
-                raise ValueError(message) from None
-        elif suffix in _NEED_A_PLUGIN:
-            raise ValueError(
-                f"{path} can't be read: Pillow has no reader for {suffix[1:].upper()} files. "
-                "Convert them to JPEG or PNG."
-            )
-        else:
-            others[suffix or "no extension"] += 1
+        if Image.registered_extensions().get(path.suffix.lower()) not in Image.OPEN:
+            others[path.suffix.lower() or "no extension"] += 1
+            continue
+        try:
+            with Image.open(path) as image:
+                images.append(pixels(image, size))
+        except (OSError, ValueError, Image.DecompressionBombError) as error:
+            raise ValueError(f"{path} can't be read ({error}). Replace or remove it.") from None
+    if others:
+        print(f"Left out of {folder}, since Pillow has no reader for them: {dict(others)}")
     if not images:
-        raise ValueError(
-            f"Each class needs images. Received: {folder}, whose files are {dict(others)}. "
-            "Fill it with JPEG or PNG files, or remove it."
-        )
+        raise ValueError(f"{folder} holds no image. Fill it with JPEG or PNG files, or remove it.")
     return images
 
 

@@ -14,7 +14,6 @@ import keras_hub
 import numpy as np
 import tensorflow as tf
 import tokenizers
-from text_files import read_text
 
 import mixedgrad as mg
 
@@ -32,7 +31,7 @@ parser.add_argument(
     default=pathlib.Path(__file__).with_name("as_you_like_it.txt"),
     help="a plain text file (default: two acts of Shakespeare's As You Like It)",
 )
-parser.add_argument("--encoding", help="the file's encoding (default: detected)")
+parser.add_argument("--encoding", default="utf-8-sig", help="such as cp1252 (default: UTF-8)")
 parser.add_argument(
     "--policy",
     default="mixed_float16",
@@ -74,9 +73,12 @@ if not args.master_weights and not (args.policy == "bfloat16" and args.all_weigh
 HELD_OUT_BATCHES = 8  # At most, so that a large file takes no longer.
 
 try:
-    text = read_text(args.text, args.encoding)
+    text = args.text.read_text(args.encoding)
 except (OSError, LookupError, ValueError) as error:
-    sys.exit(f"{args.text} can't be read as text: {error}. Give a plain text file, or --encoding.")
+    sys.exit(
+        f"{args.text} can't be read as text: {error}. Give a plain text file in UTF-8, or name its "
+        "encoding, as in --encoding cp1252 or --encoding utf-16."
+    )
 
 vocabulary = huggingface_hub.hf_hub_download(args.model, "tokenizer.json")
 tokens = np.array(tokenizers.Tokenizer.from_file(vocabulary).encode(text).ids, "int32")

@@ -133,11 +133,11 @@ def test_a_pretrained_model_is_fine_tuned_on_a_folder_of_images(example, tmp_pat
 @pytest.mark.parametrize(
     ("policy", "encoding", "options", "saved"),
     [
-        ("mixed_float16", "utf-16", "", "lora"),
+        ("mixed_float16", "utf-8-sig", "", "lora"),
         (
             "bfloat16",
             "cp1252",
-            "--all-weights --no-master-weights --activation-memory 0.5",
+            "--all-weights --no-master-weights --activation-memory 0.5 --encoding cp1252",
             "weights",
         ),
     ],
@@ -175,36 +175,15 @@ def test_a_memory_option_that_cant_work_is_refused(example, capsys, options):
         (b"", "Received: 0"),
         (b"Too short.", "needs over 650 tokens"),
         (bytes(range(256)) * 9, "can't be read as text"),
+        ("Un café.".encode("cp1252"), "can't decode byte 0xe9.*--encoding cp1252"),
+        ("Tea.".encode("utf-16"), "can't decode byte 0xff.*--encoding utf-16"),
     ],
-    ids=["empty", "short", "binary"],
+    ids=["empty", "short", "binary", "cp1252", "utf-16"],
 )
 def test_a_text_that_wont_do_is_refused(example, tmp_path, content, message):
     (tmp_path / "text").write_bytes(content)
     with pytest.raises(SystemExit, match=message):
         example("lora", "--text", "text")
-
-
-ENGLISH = "She said that it wasn\u2019t the café they had known, and that they should go home.\n"
-FRENCH = "Il était déjà très tard quand le garçon arriva à la fenêtre de la maison fermée.\n"
-RUSSIAN = "Было уже очень поздно, когда мальчик подошёл к окну старого дома на краю города.\n"
-JAPANESE = "少年が町のはずれの古い家の窓に着いたときには、もうとても遅い時間になっていました。\n"
-
-
-@pytest.mark.parametrize(
-    ("line", "encoding"),
-    [
-        *((ENGLISH, each) for each in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")),
-        *((ENGLISH, "utf-32"), (ENGLISH, "cp1252"), (FRENCH, "latin-1"), (RUSSIAN, "cp1251")),
-        *((RUSSIAN, "koi8-r"), (JAPANESE, "shift_jis"), (JAPANESE, "euc_jp")),
-        ((EXAMPLES / "as_you_like_it.txt").read_text() * 5 + ENGLISH, "cp1252"),
-    ],
-    ids=lambda value: value[:9],
-)
-def test_text_is_read_in_any_usual_encoding(tmp_path, line, encoding):
-    (tmp_path / "text").write_text(line * 30, encoding, newline="\r\n")
-    assert (
-        runpy.run_path(str(EXAMPLES / "text_files.py"))["read_text"](tmp_path / "text") == line * 30
-    )
 
 
 @pytest.mark.finetune

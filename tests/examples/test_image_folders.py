@@ -5,7 +5,7 @@ import runpy
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 READER = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "examples/image_folders.py"))
 RAMP = np.linspace(0, 1, 16).reshape(4, 4)
@@ -40,9 +40,7 @@ def test_classes_are_found_with_or_without_splits(tmp_path, folders, expected):
 @pytest.mark.parametrize(
     ("folders", "file", "message"),
     [
-        ("cat dog", "owl/0.HEIC", "no reader for HEIC"),
-        ("cat dog", "dog/9.heic", "no reader for HEIC"),
-        ("cat dog", "owl/0.mp4", "owl, whose files are {'.mp4': 1}"),
+        ("cat dog", "owl/0.HEIC", "owl holds no image"),
         ("cat dog", "dog/9.png", r"9\.png can't be read"),
         ("train/cat val/cat", "notes.txt", "train needs two or more subfolders"),
         ("train val", "notes.txt", "train needs two or more subfolders"),
@@ -57,6 +55,14 @@ def test_what_would_lose_a_class_or_invent_one_is_refused(tmp_path, folders, fil
         names(tmp_path)
 
 
+def test_files_that_are_left_out_are_counted(tmp_path, capsys):
+    fill(tmp_path, "cat", "dog")
+    for name in ("8.heic", "9.HEIC", "labels.txt"):
+        (tmp_path / "dog" / name).write_bytes(b"not a picture")
+    assert names(tmp_path) == [["cat", "dog"], None]
+    assert "no reader for them: {'.heic': 2, '.txt': 1}" in capsys.readouterr().out
+
+
 def ink(shade):
     return np.dstack([np.full((4, 4, 3), shade), RAMP * 255]).round().astype("uint8")
 
@@ -64,21 +70,30 @@ def ink(shade):
 @pytest.mark.parametrize(
     ("values", "expected"),
     [
-        pytest.param(ink(0), 1 - RAMP, id="black on transparent"),
-        pytest.param(ink(0)[..., 2:], 1 - RAMP, id="gray on transparent"),
-        pytest.param(ink(255), RAMP, id="white on transparent"),
-        pytest.param(RAMP.astype("float32"), RAMP, id="floats to 1"),
-        pytest.param(RAMP.astype("float32") * 255, RAMP, id="floats to 255"),
-        pytest.param((RAMP * 65535).astype("uint16"), RAMP, id="16 bits"),
+        pytest.param(ink(0), 128 * (1 - RAMP), id="black on transparent"),
+        pytest.param(ink(0)[..., 2:], 128 * (1 - RAMP), id="gray on transparent"),
+        pytest.param(ink(255), 128 + 127 * RAMP, id="white on transparent"),
+        pytest.param((RAMP * 255).astype("uint8"), RAMP * 255, id="opaque"),
     ],
 )
-def test_a_picture_keeps_its_contrast(tmp_path, values, expected):
-    Image.fromarray(values).save(tmp_path / "picture.tiff")
-    with Image.open(tmp_path / "picture.tiff") as image:
-        np.testing.assert_allclose(READER["pixels"](image, 4)[..., 0], expected * 255, atol=1)
+def test_a_picture_keeps_its_marks(tmp_path, values, expected):
+    Image.fromarray(values).save(tmp_path / "picture.png")
+    with Image.open(tmp_path / "picture.png") as image:
+        np.testing.assert_allclose(READER["pixels"](image, 4)[..., 0], expected, atol=1)
 
 
-@pytest.mark.parametrize("value", [-1, 300, np.nan])
-def test_floats_of_an_unknown_range_are_refused(value):
-    with pytest.raises(ValueError, match="must be from 0 to 1 or from 0 to 255"):
-        READER["pixels"](Image.fromarray(np.full((4, 4), value, "float32")), 4)
+def test_a_photo_that_was_taken_sideways_is_upright(tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.fromarray((RAMP * 255).astype("uint8")).save(tmp_path / "photo.png", exif=exif)
+    with Image.open(tmp_path / "photo.png") as image:
+        found = READER["pixels"](image, 4)[..., 0]
+    np.testing.assert_allclose(found, np.rot90(RAMP, -1) * 255, atol=1)
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "float32"])
+def test_gray_of_more_than_8_bits_is_refused(tmp_path, dtype):
+    fill(tmp_path, "cat", "dog")
+    Image.fromarray((RAMP * 1000).astype(dtype)).save(tmp_path / "dog/scan.tiff")
+    with pytest.raises(ValueError, match=r"scan\.tiff can't be read .*more than 8 bits"):
+        names(tmp_path)
