@@ -9,8 +9,11 @@ from mixedgrad._dtypes import DIFFERENTIABLE, wide_dtype
 from mixedgrad._record import repeating
 from mixedgrad._record.pruning import body_of, carries_adjoint, flattened, within
 from mixedgrad._rules import Op, Step, Walker, entry_for
+from mixedgrad._rules.adjoints import value_dtype
 from mixedgrad._shapes import as_vector, shape_of
 from mixedgrad._tf import graphs
+
+Targets = Sequence[tuple[Any, Any]]  # The key of each, and a value with its shape and dtype.
 
 
 def without_rule(steps: Iterable[Step]) -> str | None:
@@ -71,28 +74,22 @@ def by_rules(
 
 
 def by_transposing(
-    walk: Any,
-    steps: Sequence[Step],
-    seeds: Mapping[Any, tf.Tensor],
-    targets: Sequence[Any],
-    like: Sequence[tuple[Any, tf.DType]],
+    walk: Any, steps: Sequence[Step], seeds: Mapping[Any, tf.Tensor], targets: Targets
 ) -> list[tf.Tensor | None]:
     """The targets' tangents from the pullback, which is linear: its own pullback is its transpose.
-
-    `like` has a value with each target's shape, and its dtype.
 
     Raises:
         NoForwardModeError: A rule on the path may not be linear.
         LookupError: An op in the pullback has no gradient.
     """
     # The value doesn't matter. The addition keeps rules from seeing that it is zero.
-    probes = [tf.zeros(as_vector(shape_of(value)), wide_dtype(dtype)) + 0 for value, dtype in like]
+    probes = [tf.zeros(as_vector(shape_of(y)), wide_dtype(value_dtype(y))) + 0 for _, y in targets]
     walk = walk.with_options(kernels="float32")  # A probe has no size to scale by.
     reached: list[tf.Tensor] = []
 
     def pulled_back() -> list[tf.Tensor]:
-        linear = walk.with_options(linear_only=True)
-        adjoints = linear.run(list(steps), zip(targets, probes, strict=True), list(seeds))
+        given = [(key, probe) for (key, _), probe in zip(targets, probes, strict=True)]
+        adjoints = walk.with_options(linear_only=True).run(list(steps), given, list(seeds))
         pairs = [pair for pair in zip(adjoints, seeds.values(), strict=True) if pair[0] is not None]
         reached.extend(tangent for _, tangent in pairs)
         return [tf.convert_to_tensor(adjoint) for adjoint, _ in pairs]
@@ -102,13 +99,9 @@ def by_transposing(
 
 
 def push(
-    walk: Any,
-    steps: Sequence[Step],
-    seeds: Mapping[Any, tf.Tensor],
-    targets: Sequence[Any],
-    like: Sequence[tuple[Any, tf.DType]],
+    walk: Any, steps: Sequence[Step], seeds: Mapping[Any, tf.Tensor], targets: Targets
 ) -> list[tf.Tensor | None]:
     """By forward rules if every op has one, and else by transposing the pullback."""
     if without_rule(steps) is None:
-        return by_rules(walk, steps, seeds, targets)
-    return by_transposing(walk, steps, seeds, targets, like)
+        return by_rules(walk, steps, seeds, [key for key, _ in targets])
+    return by_transposing(walk, steps, seeds, targets)

@@ -33,19 +33,17 @@ def _positive(name: str, value: Any) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    per_example: bool
     mode: str
     limits: Limits
+    per_example: bool = False
 
     @classmethod
     def checked(
         cls,
-        *,
-        per_example: bool = False,
         mode: str = "auto",
+        max_bytes: int | None = None,
         vectorize: bool = True,
         parallel_iterations: int | None = None,
-        max_bytes: int | None = None,
     ) -> "Request":
         is_known = mode in ("auto", "reverse", "forward")
         require(is_known, "be 'auto', 'reverse' or 'forward'", mode=mode)
@@ -54,7 +52,7 @@ class Request:
         _positive("max_bytes", max_bytes)
         rows = parallel_iterations and int(min(parallel_iterations, 2**30))
         limits = Limits(vectorize, rows, int(min(max_bytes or DEFAULT_MAX_BYTES, 2**62)))
-        return cls(per_example, mode, limits)
+        return cls(mode, limits)
 
     def static_shape(self, target: Any, source: Any) -> tf.TensorShape:
         return target.shape.concatenate(source.shape[int(self.per_example) :])

@@ -67,6 +67,5 @@ class Linearization:
         for source, tangent in zip(self.sources, tangents, strict=True):
             if source.key is not None and tangent is not None:
                 seeds[source.key] = seeds[source.key] + tangent if source.key in seeds else tangent
-        keys = [target.key for target in self.targets]
-        like = [(target.tensor, target.dtype) for target in self.targets]
-        return forward_mode.push(self.walk, all_restored(self.steps, self.walk), seeds, keys, like)
+        targets = [(target.key, target.tensor) for target in self.targets]
+        return forward_mode.push(self.walk, all_restored(self.steps, self.walk), seeds, targets)

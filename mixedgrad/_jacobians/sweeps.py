@@ -105,22 +105,16 @@ class Sweep:
             return [None if pieces[0] is None else tf.concat(pieces, 1) for pieces in columns]
         spec = tf.TensorSpec(self.seeded.shape, wide_dtype(self.seeded.dtype))
         program = RowProgram.trace(self.function, [spec])
-        connected = [output is not None for output in program.outputs]
+        layouts = [
+            None if output is None else (*self._layout(leaf), self._dtype(index))
+            for index, (output, leaf) in enumerate(zip(program.outputs, self.results, strict=True))
+        ]
         chunk = min(limits.max_bytes // program.bytes_per_row(), limits.max_rows or 2**30)
         if limits.vectorize and chunk > 1:
             try:
                 if static and chunk >= total:
                     return self._vectorized(program)(0, total)
-                return self._in_chunks(self._vectorized(program), total, chunk, connected)
+                return in_chunks(self._vectorized(program), layouts, total, chunk)
             except NotVectorizableError as reason:
                 announce_loop(reason)
-        return self._in_chunks(self._one_row, total, 1, connected)
-
-    def _in_chunks(
-        self, pieces: Pieces, total: Any, most: int, connected: Sequence[bool]
-    ) -> list[tf.Tensor | None]:
-        layouts = [
-            (*self._layout(leaf), self._dtype(index)) if connected[index] else None
-            for index, leaf in enumerate(self.results)
-        ]
-        return in_chunks(pieces, layouts, total, most)
+        return in_chunks(self._one_row, layouts, total, 1)

@@ -10,6 +10,7 @@ import tensorflow as tf
 from mixedgrad._record.pruning import prune
 from mixedgrad._rules import Node, Step
 from mixedgrad._tf.runtime import key_of
+from mixedgrad._upstream import upstream
 
 
 class Mark(NamedTuple):
@@ -58,12 +59,11 @@ class Snapshot:
         self._indexed = len(self.nodes)
         makers: dict = self._makers
         earliest = min((makers.get(key, [0])[0] for key in sources if key is not None), default=0)
-        found, pending = set(), list(targets)
-        while pending:
-            for position in makers.get(pending.pop(), ()):
-                if position >= earliest and position not in found:
-                    found.add(position)
-                    pending.extend(self.nodes[position].input_keys)
+
+        def positions(keys: Iterable[int | None]) -> Iterable[int]:
+            return (each for key in keys for each in makers.get(key, ()) if each >= earliest)
+
+        found = upstream(positions(targets), lambda each: positions(self.nodes[each].input_keys))
         return prune((self.nodes[position] for position in sorted(found)), targets, sources)
 
     def _as_if_nothing_was_recomputed(self) -> list[Node]:

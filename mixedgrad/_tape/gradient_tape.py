@@ -1,6 +1,7 @@
 """`GradientTape`."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -300,12 +301,7 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
         """
         self._require_unspent()
         zeros = _wants_zeros(unconnected_gradients)
-        request = Request.checked(
-            mode=mode,
-            vectorize=experimental_use_pfor,
-            parallel_iterations=parallel_iterations,
-            max_bytes=max_bytes,
-        )
+        request = Request.checked(mode, max_bytes, experimental_use_pfor, parallel_iterations)
         leaf, structure = _one_leaf(target, "target", "jacobian"), Structure(sources)
         results = self._jacobians(leaf, structure.leaves, request, zeros=zeros)
         return structure.pack(results, composites=False)
@@ -330,13 +326,8 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
         """
         self._require_unspent()
         _wants_zeros(unconnected_gradients)
-        request = Request.checked(
-            per_example=True,
-            mode=mode,
-            vectorize=experimental_use_pfor,
-            parallel_iterations=parallel_iterations,
-            max_bytes=max_bytes,
-        )
+        request = Request.checked(mode, max_bytes, experimental_use_pfor, parallel_iterations)
+        request = dataclasses.replace(request, per_example=True)
         y = _one_leaf(target, "target", "batch_jacobian")
         x = _one_leaf(source, "source", "batch_jacobian")
         for role, value in (("target", target), ("source", source)):

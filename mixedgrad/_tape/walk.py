@@ -181,16 +181,14 @@ class Walk:
         steps, targets, keys = path()
         seeds = {k: t for k, t in zip(keys, tangents, strict=True) if k is not None}
         steps = restoring.all_restored(steps, self)
-        return forward_mode.push(self, steps, seeds, targets, [(y, y.dtype) for y in outputs])
+        return forward_mode.push(self, steps, seeds, list(zip(targets, outputs, strict=True)))
 
     def transposed(self, step: Step, tangents: Sequence[Any]) -> list[tf.Tensor | None]:
         node = step.node
         seeds = {k: t for k, t in zip(node.input_keys, tangents, strict=True) if t is not None}
         pairs = zip(node.output_keys, node.outputs, strict=True)
-        outputs = {key: (y, y.dtype) for key, y in pairs if y.dtype in DIFFERENTIABLE}
-        pushed = forward_mode.by_transposing(
-            self, [step], seeds, list(outputs), list(outputs.values())
-        )
+        outputs = {key: y for key, y in pairs if y.dtype in DIFFERENTIABLE}
+        pushed = forward_mode.by_transposing(self, [step], seeds, list(outputs.items()))
         return list(map(dict(zip(outputs, pushed, strict=True)).get, node.output_keys))
 
     def is_recorded(self) -> bool:

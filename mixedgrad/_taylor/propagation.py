@@ -113,8 +113,7 @@ def _nested(walker: Walker, basis: Basis, step: Step, inputs: Sequence[Series]) 
     """
     node, graph = step.node, graphs.current_graph()
     real = [index for index, y in enumerate(node.outputs) if carries_adjoint(y)]
-    keys = [node.output_keys[index] for index in real]
-    like = [(node.outputs[index], node.outputs[index].dtype) for index in real]
+    ends = [(node.output_keys[index], node.outputs[index]) for index in real]
 
     @functools.cache
     def pushed(term: Term) -> tuple[list[tf.Tensor | None], Callable[[], list[Series]]]:
@@ -122,7 +121,7 @@ def _nested(walker: Walker, basis: Basis, step: Step, inputs: Sequence[Series]) 
         pairs = zip(node.input_keys, (each(term) for each in inputs), strict=True)
         tangents = {key: each for key, each in pairs if each is not None}
         start = graph.num_operations()
-        found = forward_mode.push(walker, [step], tangents, keys, like) if tangents else []
+        found = forward_mode.push(walker, [step], tangents, ends) if tangents else []
         results = list(map(dict(zip(real, found, strict=False)).get, range(len(node.outputs))))
         made = rewiring.operations(graph, start)
         return results, functools.cache(lambda: expanded(made, results))

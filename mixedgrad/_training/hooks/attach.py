@@ -69,19 +69,6 @@ def attach(model: _Model, **options: Any) -> _Model:
     return model
 
 
-class _Installation:
-    """Lasts until `uninstall`, or until the end of the `with` block that made it."""
-
-    def __init__(self, end: Callable[[], None]) -> None:
-        self._end = end
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        self._end()
-
-
 _installed: list[contextlib.ExitStack] = []
 _traced_while_installed: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
@@ -116,7 +103,7 @@ def _forget_traces() -> None:
     _traced_while_installed.clear()
 
 
-def install(**options: Any) -> contextlib.AbstractContextManager[None]:
+def install(**options: Any) -> contextlib.AbstractContextManager[Any]:
     """Makes every model, and every use of `tf.GradientTape`, run on mixedgrad.
 
     It takes effect at once. Used in a `with` statement, it ends with the block. An alias of
@@ -130,8 +117,10 @@ def install(**options: Any) -> contextlib.AbstractContextManager[None]:
     tape_options.require_valid(options)
     before = tape_options.installed
     _set_options(before | options)
+    block = contextlib.ExitStack()  # Its callback runs only if a `with` statement is given it.
     if _installed:
-        return _Installation(lambda: _set_options(before if _installed else {}))
+        block.callback(lambda: _set_options(before if _installed else {}))
+        return block
     runtime.import_aliases_of_the_tape()
     with contextlib.ExitStack() as patches:
         patches.enter_context(rebinding.OUR_TAPE.everywhere())
@@ -141,7 +130,8 @@ def install(**options: Any) -> contextlib.AbstractContextManager[None]:
             owner = keras_internals.defining_class(keras.Model, name)
             patches.enter_context(Patch(owner, name, _for_every_model(name)))
         _installed.append(patches.pop_all())
-    return _Installation(uninstall)
+    block.callback(uninstall)
+    return block
 
 
 def uninstall() -> None:
