@@ -16,6 +16,9 @@ os.environ.setdefault(
 import dataclasses
 import functools
 import gc
+import pathlib
+import re
+import types
 
 import keras
 import pytest
@@ -24,6 +27,7 @@ from tensorflow.python.framework import ops
 
 from mixedgrad import _notices
 from mixedgrad._tape import gradient_tape, tape_options
+from mixedgrad._tf import patches
 from tests.selections import CORE, QUICK
 
 # Tracing makes millions of objects, and by default Python spends much of its time scanning them.
@@ -72,6 +76,29 @@ def _fresh_state():
     _notices._given.clear()
     yield
     keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture(autouse=True)
+def patched(monkeypatch):
+    """Gets each name that a test has patched. The architecture page must list them all."""
+    names, begin = set(), patches.Patch.__enter__
+
+    def noted(patch):
+        if type(patch._owner) is not types.SimpleNamespace:  # A test's own.
+            names.add(patch._name)
+        begin(patch)
+
+    monkeypatch.setattr(patches.Patch, "__enter__", noted)
+    yield names
+    assert names <= listed_patches(), "Add the patch to docs/architecture.md."
+
+
+@functools.cache
+def listed_patches():
+    page = (pathlib.Path(__file__).parents[1] / "docs/architecture.md").read_text("utf-8")
+    table = page.split("\n## Patches\n")[1].split("\n## ")[0]
+    cells = " ".join(re.findall(r"^\| (.*?) \|", table, re.MULTILINE))
+    return set(re.findall(r"(\w+)`", cells))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ QUICK = (
     *("test_zeros.py", "test_tails.py", "test_called_functions.py"),
     *("test_public_api.py", "test_docs.py", "test_transforms.py", "test_aliases.py"),
     "test_host_call.py",
+    "test_architecture.py",
     "test_the_polar_factor_of_the_identity",
     "test_jacobians.py::test_every_way_matches_the_stock_loop",
     "test_per_example.py::test_each_kind_of_draw",
@@ -59,5 +60,5 @@ CORE = (
     *("test_a_step_that_only_logs_the_scale", "test_the_polar_factor", "test_called_functions.py"),
     *("test_chunks_train_under_xla", "test_recurrent_layers_in_both_modes[False-float32-LSTM"),
     *("test_a_mask_that_is_drawn_again", "test_the_gradient_through_dropout_has"),
-    "test_a_loop_that_is_copied_after_the_update",
+    *("test_a_loop_that_is_copied_after_the_update", "test_the_patches_end_with"),
 )

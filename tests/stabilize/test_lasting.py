@@ -1,5 +1,6 @@
 """A repair holds wherever the model goes."""
 
+import gc
 import json
 import pathlib
 import subprocess
@@ -12,6 +13,7 @@ import pytest
 import tensorflow as tf
 
 import mixedgrad as mg
+from mixedgrad._tf.patches import Patch
 from tests.stabilize import cases
 from tests.support import KERAS, array, digits, relative_error, values, with_int4
 from tests.training.models import assert_same, compiled, skipping, state
@@ -215,3 +217,32 @@ def test_a_new_policy_ends_the_repair(tmp_path, policy):
     assert_same([array(model(X))], [array(other(X))])
     model.save(tmp_path / "plain.keras")
     assert b"mixedgrad" not in zipfile.ZipFile(tmp_path / "plain.keras").read("config.json")
+
+
+@pytest.mark.parametrize("end", ["dropped", "loaded and dropped", "given another policy"])
+def test_the_patches_end_with_the_last_repair(tmp_path, end):
+    def users():
+        gc.collect()
+        sites = Patch._sites.values()
+        return sum(site.users.total() for site in sites)
+
+    before, x = users(), tf.constant([[300.0, 400.0]])
+    models = []
+    for _ in range(2):
+        squares = keras.layers.Dot(1, dtype="mixed_float16")
+        inputs = keras.Input((2,))
+        models.append(keras.Model(inputs, squares([inputs, inputs])))
+        mg.stabilize(models[-1], x)
+    if "loaded" in end:
+        models[1].save(tmp_path / "model.keras")
+        models[1] = keras.saving.load_model(tmp_path / "model.keras")
+    del models[0], squares, inputs
+    assert users() > before
+    assert float(models[0](x)[0, 0]) == 250000
+    if "dropped" in end:
+        models.clear()
+    else:
+        for layer in (models[0], *models[0].layers):
+            layer.dtype_policy = "float32"
+        models[0].save(tmp_path / "plain.keras")
+    assert users() == before

@@ -50,8 +50,7 @@ def test_our_tape_inherits_no_public_method():
 
 
 def test_patches_of_one_name_may_end_in_any_order():
-    module = types.ModuleType("module")
-    module.name = "original"
+    module = types.SimpleNamespace(name="original")
     first, second = (Patch(module, "name", each.format) for each in ("first({})", "second({})"))
     first.__enter__()
     with second:
