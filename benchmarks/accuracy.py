@@ -98,6 +98,14 @@ class Problem:
             self.reference = self._gradients(
                 model, forward, tf.GradientTape, tf.constant(self.x), 1.0
             )
+        self.is_zero = self._without_true_gradient()
+
+    def _without_true_gradient(self) -> list[bool]:
+        """Which weights have none: a key bias, or a bias before batch norm."""
+        if self.case.reference == "float64":
+            return [not np.any(g) for g in self.reference]
+        exact = self.in_precision("float32")
+        return [bool(tf.norm(g) <= 1e-5 * tf.linalg.global_norm(exact)) for g in exact]
 
     def _gradients(
         self, model: keras.Model, forward: Forward, tape: type, x: tf.Tensor, scale: Any
@@ -118,14 +126,6 @@ class Problem:
         """From a loss scale to the unscaled gradients."""
         forward = functools.partial(self.model, training=True)
         return lambda scale: self._gradients(self.model, forward, tape, tf.constant(self.x), scale)
-
-    @functools.cached_property
-    def is_zero(self) -> list[bool]:
-        """Which weights have no true gradient: a key bias, or a bias before batch norm."""
-        if self.case.reference == "float64":
-            return [not np.any(g) for g in self.reference]
-        exact = self.in_precision("float32")
-        return [bool(tf.norm(g) <= 1e-5 * tf.linalg.global_norm(exact)) for g in exact]
 
     def errors(
         self, gradients: list[tf.Tensor], reference: list[tf.Tensor] | None = None
@@ -185,25 +185,31 @@ def _plot(by_layer: dict[str, tuple[np.ndarray, np.ndarray]], path: pathlib.Path
     print(f"Error by layer is drawn in {path}")
 
 
+def _errors_by_path(problem: Problem) -> dict[str, np.ndarray]:
+    return {
+        "Stock, XLA": problem.stock_errors(tf.GradientTape, xla=True),
+        "mixedgrad, XLA": problem.our_errors("emulated", xla=True),
+        "Stock, GPU kernels": problem.stock_errors(EmulatedStockTape),
+        "mixedgrad, GPU kernels": problem.our_errors("emulated"),
+        "Stock, CPU": problem.stock_errors(tf.GradientTape),
+        "mixedgrad, CPU": problem.our_errors("float32"),
+    }
+
+
 def main(out: pathlib.Path) -> None:
-    rows, by_layer = [], {}
+    tables: dict[str, list[list[str]]] = {"float32": [], "the floor": []}
+    by_layer = {}
     for case in CASES:
         for dtype in case.dtypes:
             problem = Problem(case, dtype)
-            errors = {
-                "Stock, XLA": problem.stock_errors(tf.GradientTape, xla=True),
-                "mixedgrad, XLA": problem.our_errors("emulated", xla=True),
-                "Stock, GPU kernels": problem.stock_errors(EmulatedStockTape),
-                "mixedgrad, GPU kernels": problem.our_errors("emulated"),
-                "Stock, CPU": problem.stock_errors(tf.GradientTape),
-                "mixedgrad, CPU": problem.our_errors("float32"),
-            }
-            forward = problem.errors(problem.reference, problem.in_precision("float32")).max()
-            rows.append([case.name, dtype, case.reference])
-            rows[-1] += [_percent(each.max()) for each in errors.values()]
-            rows[-1].append(_percent(forward) if case.reference == "floor" else "")
+            found = {"the floor": _errors_by_path(problem)} if case.reference == "floor" else {}
+            problem.reference = problem.in_precision("float32")
+            errors = found["float32"] = _errors_by_path(problem)
+            for name, each in found.items():
+                tables[name].append([case.name, dtype, *(_percent(e.max()) for e in each.values())])
             if (case.name, dtype) in _PLOTTED:
                 by_layer[f"{case.name}, {dtype}"] = errors["mixedgrad, XLA"], errors["Stock, XLA"]
-    header = ["Model", "dtype", "Against", *errors, "Floor against float32"]
-    print_table("The worst weight's error, in percent", header, rows)
+    for name, rows in tables.items():
+        title = f"The worst weight's error against {name}, in percent"
+        print_table(title, ["Model", "dtype", *errors], rows)
     _plot(by_layer, out / "error_by_layer.png")
