@@ -340,10 +340,10 @@ class TestBadInput:
 
     def test_a_missing_private_name(self, monkeypatch):
         before = hook_points()
-        monkeypatch.delattr(record, "record_operation_backprop_only")
-        with pytest.raises(ImportError, match=r"record_operation_backprop_only.*Install"):
-            private.private(record.__name__, "record_operation_backprop_only")
-        with pytest.raises(RuntimeError, match=r"record_operation_backprop_only.*Install"):
+        monkeypatch.delattr(record, "record_operation")
+        with pytest.raises(ImportError, match=r"record_operation.*Install"):
+            private.private(record.__name__, "record_operation")
+        with pytest.raises(RuntimeError, match=r"record_operation.*Install"):
             mg.GradientTape().__enter__()
         assert hook_points() == before
 

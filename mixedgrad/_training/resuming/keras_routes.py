@@ -81,11 +81,10 @@ def on_load_weights(
     result = original(filepath, *args, **kwargs)
     gaps.note_possible_load(model)
     if _is_backup(filepath) and (rest := _rest_in(filepath)):
-        try:
+        # Another model, such as one without LoRA, gets Keras's part. `gaps` warns if it trains on.
+        with contextlib.suppress(state.MismatchError):
             saved_state.assign(state.variable_assignments(rest, inventory.variables_of(model)))
             gaps.note_whole(model)
-        except state.MismatchError:
-            warn_once("This backup is of another model, so its seeds and adapters weren't loaded.")
     return result
 
 
