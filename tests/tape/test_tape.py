@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.eager.polymorphic_function import concrete_function
-from tensorflow.python.ops import gradients_util
+from tensorflow.python.ops import gradients_util, script_ops
 
 import mixedgrad as mg
 from mixedgrad._record import recorder
@@ -340,10 +340,10 @@ class TestBadInput:
 
     def test_a_missing_private_name(self, monkeypatch):
         before = hook_points()
-        monkeypatch.delattr(record, "record_operation")
-        with pytest.raises(ImportError, match=r"record_operation.*Install"):
-            private.private(record.__name__, "record_operation")
-        with pytest.raises(RuntimeError, match=r"record_operation.*Install"):
+        monkeypatch.delattr(script_ops, "_internal_py_func")
+        with pytest.raises(ImportError, match=r"_internal_py_func.*Install"):
+            private.private(script_ops.__name__, "_internal_py_func")
+        with pytest.raises(RuntimeError, match=r"_internal_py_func.*Install"):
             mg.GradientTape().__enter__()
         assert hook_points() == before
 
