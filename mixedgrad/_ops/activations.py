@@ -15,7 +15,7 @@ import tensorflow as tf
 from mixedgrad._dtypes import HALF
 from mixedgrad._half_kernels import scaled_rules
 from mixedgrad._ops.elementwise import elementwise
-from mixedgrad._rules import Op, Rerun, Rule, Saves, example_axis, register
+from mixedgrad._rules import Op, Rerun, Rule, Saves, example_axis, register, slicing
 from mixedgrad._rules.products import guarded, guarded_both_ways, is_seen_finite
 from mixedgrad._rules.slopes import CurvePart, Point, borrowed, unless, where
 from mixedgrad._taylor import expansions, series_rules
@@ -244,6 +244,7 @@ register(
     scaled=scaled_rules.softmax,
     rerun=Rerun.FUSED,
     axis=example_axis.along_last_axis,
+    slicing=slicing.FIRST,
 )
 register(
     "LogSoftmax",
@@ -252,4 +253,5 @@ register(
     taylor=series_rules.log_softmax,
     saves=Saves.OUTPUTS,
     axis=example_axis.along_last_axis,
+    slicing=slicing.FIRST,
 )

@@ -19,6 +19,7 @@ from mixedgrad._rules import (
     example_axis,
     register,
     rule,
+    slicing,
     steepness,
 )
 from mixedgrad._rules.equivalents import equivalent
@@ -73,8 +74,10 @@ register("Select", forward=linear, axis=example_axis.elementwise, rerun=Rerun.FU
 register(
     *("Greater", "GreaterEqual", "Less", "LessEqual", "LogicalAnd", "LogicalNot", "LogicalOr"),
     rerun=Rerun.FUSED,
+    slicing=slicing.ELEMENTWISE,
 )
-register("Equal", "NotEqual", rerun=Rerun.NEVER)
+register("Equal", "NotEqual", rerun=Rerun.NEVER, slicing=slicing.ELEMENTWISE)
+register("BitwiseAnd", "IsFinite", "IsInf", "IsNan", slicing=slicing.ELEMENTWISE)
 
 
 def _distance(sign: int) -> Callable[[Point], tf.Tensor]:
@@ -218,6 +221,7 @@ register(
     saves=Saves.INPUTS,
     batching=batching.elementwise,
     axis=example_axis.elementwise,
+    slicing=slicing.ANY,
 )
 
 
@@ -233,6 +237,7 @@ def _sum_of_tangents(op: Op, *tangents: tf.Tensor | None) -> tf.Tensor:
     forward=_sum_of_tangents,
     rerun=Rerun.FUSED,
     axis=example_axis.elementwise,
+    slicing=slicing.ANY,
 )
 def _add_many(op: Op, cotangent: Adjoint) -> list[Adjoint]:
     return [cotangent] * len(op.inputs)
@@ -246,6 +251,7 @@ def _add_many(op: Op, cotangent: Adjoint) -> list[Adjoint]:
     batching=batching.bias,
     rerun=Rerun.FUSED,
     axis=example_axis.along_last_axis,
+    slicing=slicing.BIAS,
 )
 def _bias_add(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     if not op.needs[1]:
@@ -254,4 +260,4 @@ def _bias_add(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return [cotangent, tf.raw_ops.BiasAddGrad(out_backprop=cotangent, data_format=layout)]
 
 
-register("BiasAddGrad", forward=linear, batching=batching.bias)
+register("BiasAddGrad", forward=linear, batching=batching.bias, slicing=slicing.BIAS_GRADIENT)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from mixedgrad._dtypes import HALF, widen
 from mixedgrad._half_kernels import half_products
 from mixedgrad._half_kernels.kernel_choice import kernels_for
-from mixedgrad._rules import Adjoint, Op, Saves, Takes, example_axis, forms, register, rule
+from mixedgrad._rules import Adjoint, Op, Saves, Takes, example_axis, forms, register, rule, slicing
 from mixedgrad._rules.linear import multilinear
 from mixedgrad._rules.scaled import Scaled
 from mixedgrad._rules.stock import no_rule_error, stock
@@ -65,14 +65,19 @@ _FORM: dict[str, Any] = {
     "forward": multilinear,
     "terms": _terms,
 }
-register("MatMul", **_FORM, batching=batching.matrix_product, axis=example_axis.matrix_product)
-register("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", **_FORM, axis=example_axis.matrix_product)
-register("Einsum", **_FORM, axis=example_axis.einsum)
+_PRODUCT = _FORM | {"slicing": slicing.PRODUCT}
+register("XlaDotV2", slicing=slicing.PRODUCT)  # Only our rules make it, and they declare its rule.
+register("MatMul", **_PRODUCT, batching=batching.matrix_product, axis=example_axis.matrix_product)
+register(
+    "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", **_PRODUCT, axis=example_axis.matrix_product
+)
+register("Einsum", **_PRODUCT, axis=example_axis.einsum)
 for _by_image, _by_filter, _convolution in forms.FAMILIES:
     _SHARED = _FORM | {"batching": convolution, "slow_in_xla_branch": True}
-    register(_convolution, **_SHARED, axis=example_axis.per_image)
-    register(_by_image, **_SHARED, axis=example_axis.per_image_of(2))
-    register(_by_filter, **_SHARED)
+    register(_convolution, **_SHARED, axis=example_axis.per_image, slicing=slicing.FIRST)
+    _BY_IMAGE = slicing.Slicing([2], sizes=0)
+    register(_by_image, **_SHARED, axis=example_axis.per_image_of(2), slicing=_BY_IMAGE)
+    register(_by_filter, **_SHARED, slicing=slicing.FILTER_GRADIENT)
 
 
 @rule("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3", takes=Takes.AS_GIVEN)

@@ -3,19 +3,26 @@
 Any other op that lies between a source and a target needs a rule, or the walk raises.
 """
 
-from mixedgrad._rules import Rerun, register
+from mixedgrad._rules import Rerun, register, slicing
 
 register(
     *("Ceil", "Floor", "FloorDiv", "Rint", "Round", "TruncateDiv"),
     cut="it is not differentiable. Give it a rule with tf.custom_gradient.",
     rerun=Rerun.NEVER,
+    slicing=slicing.ELEMENTWISE,
 )
-register("StopGradient", cut="stop_gradient makes its result a constant.", rerun=Rerun.VIEW)
+register(
+    "StopGradient",
+    cut="stop_gradient makes its result a constant.",
+    rerun=Rerun.VIEW,
+    slicing=slicing.ELEMENTWISE,
+)
 for _name in ("ArgMax", "ArgMin"):
     register(
         _name,
         cut=f"{_name.lower()} gives an integer index, which has no gradient. "
         "Use the scores themselves, or a softmax of them.",
+        slicing=slicing.ARGUMENT,
     )
 register(
     *("OnesLike", "Rank", "Shape", "ShapeN", "Size", "VariableShape", "ZerosLike"),

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from mixedgrad._rules import Rerun, Rule, Saves, example_axis, register
+from mixedgrad._rules import Rerun, Rule, Saves, example_axis, register, slicing
 from mixedgrad._rules.linear import transposed
 from mixedgrad._rules.slopes import CurvePart, Slope, forward_by, pullback_by
 from mixedgrad._rules.stock import stock
@@ -37,6 +37,7 @@ def elementwise(
         "saves": Saves.INPUTS if any(map(callable, slopes)) else Saves.SHAPES,
         "batching": batching.elementwise,
         "axis": example_axis.elementwise,
+        "slicing": slicing.ANY,
         "rerun": Rerun.FUSED,
         "curve": CurvePart(slopes[:curve_inputs], costly) if curve_inputs else None,
     }

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._ops.activations import through_softmax
-from mixedgrad._rules import Adjoint, Op, Takes, example_axis, register
+from mixedgrad._rules import Adjoint, Op, Takes, example_axis, register, slicing
 from mixedgrad._rules.broadcasting import unbroadcast
 from mixedgrad._rules.products import guarded
 from mixedgrad._shapes import as_vector, shape_of
@@ -56,6 +56,7 @@ _BOTH: dict[str, Any] = {
     "takes": Takes.OPTIONAL,
     "forward": _tangents,
     "axis": example_axis.per_image_of(0, 1),
+    "slicing": slicing.ANY,
 }
 register("SoftmaxCrossEntropyWithLogits", **_BOTH)
 register("SparseSoftmaxCrossEntropyWithLogits", **_BOTH, indices=1)

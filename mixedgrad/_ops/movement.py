@@ -8,7 +8,18 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE, cast, wide_dtype
 from mixedgrad._half_kernels import scaled_rules
-from mixedgrad._rules import Adjoint, Op, Rerun, Saves, Takes, example_axis, register, rule
+from mixedgrad._rules import (
+    Adjoint,
+    Op,
+    Rerun,
+    Saves,
+    Takes,
+    example_axis,
+    register,
+    rule,
+    slicing,
+    windows,
+)
 from mixedgrad._rules.adjoints import dense_or_zeros
 from mixedgrad._rules.broadcasting import unbroadcast
 from mixedgrad._rules.declared import declared
@@ -24,15 +35,35 @@ from mixedgrad._vectorize import batching
 _STOCK: dict[str, Any] = {"pullback": stock, "saves": Saves.INPUTS, "forward": linear}
 _MOVES: dict[str, Any] = {"scaled": scaled_rules.moved, "forward": linear, "rerun": Rerun.FUSED}
 
-register("ConcatV2", "ReverseV2", **_STOCK | _MOVES, axis=example_axis.along_given_axis)
-register("Pad", **_STOCK | _MOVES, axis=example_axis.pad)
+register(
+    "ConcatV2",
+    "ReverseV2",
+    **_STOCK | _MOVES,
+    axis=example_axis.along_given_axis,
+    slicing=slicing.ANY,
+)
+register("Pad", **_STOCK | _MOVES, axis=example_axis.pad, slicing=slicing.FIRST)
 register("MirrorPad", **_STOCK, axis=example_axis.pad)
-register("StridedSlice", **_STOCK | _MOVES, axis=example_axis.strided_slice)
-register("Tile", **_STOCK, rerun=Rerun.FUSED, axis=example_axis.tile)
-register("GatherV2", **_STOCK, axis=example_axis.gather, indices=1)
-register("GatherNd", **_STOCK, indices=1)
-register("Pack", pullback=stock, saves=Saves.SHAPES, **_MOVES, axis=example_axis.pack)
-register("Unpack", pullback=stock, saves=Saves.SHAPES, forward=linear, axis=example_axis.unpack)
+register("StridedSlice", **_STOCK | _MOVES, axis=example_axis.strided_slice, slicing=slicing.FIRST)
+register("Tile", **_STOCK, rerun=Rerun.FUSED, axis=example_axis.tile, slicing=slicing.FIRST)
+register("GatherV2", **_STOCK, axis=example_axis.gather, indices=1, slicing=slicing.GATHER)
+register("GatherNd", **_STOCK, indices=1, slicing=windows.GATHER_ND)
+register(
+    "Pack",
+    pullback=stock,
+    saves=Saves.SHAPES,
+    **_MOVES,
+    axis=example_axis.pack,
+    slicing=slicing.ANY,
+)
+register(
+    "Unpack",
+    pullback=stock,
+    saves=Saves.SHAPES,
+    forward=linear,
+    axis=example_axis.unpack,
+    slicing=slicing.FIRST,
+)
 register(
     "Split",
     "SplitV",
@@ -41,6 +72,7 @@ register(
     saves=Saves.SHAPES,
     forward=linear,
     axis=example_axis.along_given_axis,
+    slicing=slicing.ANY,
 )
 register("Roll", forward=linear, axis=example_axis.along_given_axis)
 register("BatchToSpaceND", "SpaceToBatchND", forward=linear, axis=example_axis.space_to_batch)
@@ -55,7 +87,13 @@ register("ConjugateTranspose", forward=linear, axis=example_axis.transpose)
 register("MatrixBandPart", "MatrixSetDiagV3", forward=linear, axis=example_axis.diagonals)
 register("MirrorPadGrad", forward=linear, axis=example_axis.pad)
 register("ReverseSequence", forward=linear, axis=example_axis.sequences)
-register("StridedSliceGrad", forward=linear, axis=example_axis.unsliced)
+register(
+    "StridedSliceGrad",
+    forward=linear,
+    axis=example_axis.unsliced,
+    slicing=slicing.Slicing([4], sizes=0),
+)
+register("XlaOptimizationBarrier", slicing=slicing.BARRIER)
 register("DynamicPartition", "TensorStridedSliceUpdate", forward=linear)
 
 
@@ -84,18 +122,25 @@ register("MatrixDiagPartV3", **_STOCK | {"pullback": _with_filler}, axis=example
     saves=Saves.SHAPES,
     forward=linear,
     axis=example_axis.elementwise,
+    slicing=slicing.BROADCAST,
     rerun=Rerun.FUSED,
 )
 def _broadcast_to(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return [unbroadcast(cotangent, op.inputs[0], op.outputs[0]), None]
 
 
-@rule("Fill", saves=Saves.SHAPES, forward=linear, rerun=Rerun.FUSED)
+@rule("Fill", saves=Saves.SHAPES, forward=linear, rerun=Rerun.FUSED, slicing=slicing.FILL)
 def _fill(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return [None, tf.reduce_sum(cotangent)]
 
 
-@rule("Slice", **_MOVES, saves=Saves.SHAPES, axis=example_axis.window)
+@rule(
+    "Slice",
+    **_MOVES,
+    saves=Saves.SHAPES,
+    axis=example_axis.window,
+    slicing=slicing.Slicing([0], sizes=2),
+)
 def _slice(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     begin, shape = op.inputs[1], as_vector(shape_of(op.inputs[0]))
     if graphs.under_xla() and tf.get_static_value(begin) is None:  # XLA pads only by constants.
@@ -117,7 +162,11 @@ def _identity(op: Op, cotangent: Adjoint) -> list[Adjoint]:
 
 
 _COPY: dict[str, Any] = {"takes": Takes.AS_GIVEN, "saves": Saves.SHAPES, "forward": unchanged}
-_ELEMENTWISE: dict[str, Any] = {"batching": batching.elementwise, "axis": example_axis.elementwise}
+_ELEMENTWISE: dict[str, Any] = {
+    "batching": batching.elementwise,
+    "axis": example_axis.elementwise,
+    "slicing": slicing.ANY,
+}
 register(
     "Identity",
     pullback=_identity,
@@ -189,6 +238,7 @@ def _cast(op: Op, cotangent: Adjoint) -> list[Adjoint]:
     forward=lambda op, tangent, *_: tf.reshape(tangent, as_vector(shape_of(op.outputs[0]))),
     batching=batching.reshape,
     axis=example_axis.reshape,
+    slicing=slicing.RESHAPE,
     rerun=Rerun.VIEW,
 )
 def _reshape(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
@@ -196,7 +246,7 @@ def _reshape(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return [adjoint, None][: len(op.inputs)]
 
 
-@rule("Transpose", **_MOVES, saves=Saves.SHAPES, axis=example_axis.transpose)
+@rule("Transpose", **_MOVES, saves=Saves.SHAPES, axis=example_axis.transpose, slicing=slicing.FIRST)
 def _transpose(op: Op, cotangent: tf.Tensor) -> Any:
     # XLA needs a constant here, and a computed one stops being that when a loop saves it.
     order = tf.get_static_value(op.inputs[1])

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import widen
 from mixedgrad._half_kernels import scaled_rules
-from mixedgrad._rules import Adjoint, Op, Saves, example_axis, register, rule
+from mixedgrad._rules import Adjoint, Op, Saves, example_axis, register, rule, slicing
 from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.linear import linear, linear_in
 from mixedgrad._rules.slopes import where
@@ -105,7 +105,11 @@ def _in_two_poolings(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return [tf.transpose(adjoint, np.argsort(order)) if channels_first else adjoint]
 
 
-_POOL: dict[str, Any] = {"batching": batching.per_image(0), "axis": example_axis.pooled_from(0)}
+_POOL: dict[str, Any] = {
+    "batching": batching.per_image(0),
+    "axis": example_axis.pooled_from(0),
+    "slicing": slicing.FIRST,
+}
 _MAX_POOL = _POOL | {"forward": _max_pool_tangent, "taylor": termwise}
 register("MaxPool", scaled=scaled_rules.selected, selects=True, **_MAX_POOL)
 register("MaxPoolV2", selects=True, **_MAX_POOL)
@@ -118,6 +122,7 @@ register("MaxPool3D", pullback=_in_two_poolings, scaled=scaled_rules.selected, *
     forward=linear_in(2),
     batching=batching.per_image(0, 1, 2),
     axis=example_axis.pooled_from(0, 1, 2),
+    slicing=slicing.Slicing([0, 1, 2]),
 )
 def _max_pool_again(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     x = op.widened([cotangent]).inputs[0]
@@ -152,4 +157,5 @@ register(
     forward=linear,
     batching=batching.per_image(1, sizes=0),
     axis=example_axis.pooled_from(1),
+    slicing=slicing.Slicing([1], sizes=0),
 )

@@ -9,7 +9,17 @@ import tensorflow as tf
 
 from mixedgrad._ops.arithmetic import ROOT
 from mixedgrad._ops.scans import scan
-from mixedgrad._rules import Adjoint, Op, Rerun, Saves, example_axis, register, rule, steepness
+from mixedgrad._rules import (
+    Adjoint,
+    Op,
+    Rerun,
+    Saves,
+    example_axis,
+    register,
+    rule,
+    slicing,
+    steepness,
+)
 from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.linear import linear
 from mixedgrad._rules.products import guarded
@@ -47,15 +57,12 @@ def _spread(op: Op, reduced: tf.Tensor) -> tf.Tensor:
     return tf.reshape(reduced, as_vector([1 if axis in gone else n for axis, n in lengths]))
 
 
-@rule(
-    "Sum",
-    "Mean",
-    saves=Saves.SHAPES,
-    forward=linear,
-    batching=batching.reduction,
-    axis=example_axis.reduction,
-    rerun=Rerun.FUSED,
-)
+_FUSED: dict[str, Any] = {"axis": example_axis.reduction, "rerun": Rerun.FUSED}
+_SUM = _FUSED | {"saves": Saves.SHAPES, "forward": linear, "batching": batching.reduction}
+
+
+@rule("Sum", **_SUM, slicing=slicing.reduction("AddV2"))
+@rule("Mean", **_SUM, slicing=slicing.reduction("Mean"))
 def _sum(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     shape, spread = shape_of(op.inputs[0]), _spread(op, cotangent)
     if op.type == "Mean":
@@ -83,16 +90,17 @@ def _among_extremes(op: Op, vector: tf.Tensor) -> tf.Tensor:
     return where(chosen | tf.equal(count, 0))(share)
 
 
-@rule(
-    *("Max", "Min"),
-    forward=lambda op, tangent, _: _summed(
-        op, _among_extremes(op.widened_for_comparing(), tangent)
-    ),
-    taylor=termwise,
-    axis=example_axis.reduction,
-    rerun=Rerun.FUSED,
-    selects=True,
-)
+def _extreme_tangent(op: Op, tangent: tf.Tensor, _: None) -> tf.Tensor:
+    return _summed(op, _among_extremes(op.widened_for_comparing(), tangent))
+
+
+_EXTREME = _FUSED | {"forward": _extreme_tangent, "taylor": termwise, "selects": True}
+register("All", slicing=slicing.reduction("LogicalAnd"))
+register("Any", slicing=slicing.reduction("LogicalOr"))
+
+
+@rule("Max", **_EXTREME, slicing=slicing.reduction("Maximum"))
+@rule("Min", **_EXTREME, slicing=slicing.reduction("Minimum"))
 def _extreme(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return [_among_extremes(op.widened_for_comparing([cotangent]), _spread(op, cotangent)), None]
 
@@ -106,6 +114,7 @@ register(
     **equivalent(_norm),
     saves=Saves.INPUTS,
     axis=example_axis.reduction,
+    slicing=slicing.FIRST,
     steep=steepness.always,
     remedy=ROOT,
 )
@@ -126,13 +135,18 @@ def _product_tangent(op: Op, tangent: tf.Tensor, _: None) -> tf.Tensor:
     return _summed(op, guarded(tangent, tf.math.conj(_other_factors(op.widened()))))
 
 
-@rule("Prod", forward=_product_tangent, axis=example_axis.reduction)
+@rule("Prod", forward=_product_tangent, axis=example_axis.reduction, slicing=slicing.FIRST)
 def _product(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return [guarded(_spread(op, cotangent), _other_factors(op.widened([cotangent]))), None]
 
 
 register(
-    "Cumsum", pullback=stock, saves=Saves.SHAPES, forward=linear, axis=example_axis.along_given_axis
+    "Cumsum",
+    pullback=stock,
+    saves=Saves.SHAPES,
+    forward=linear,
+    axis=example_axis.along_given_axis,
+    slicing=slicing.FIRST,
 )
 
 
@@ -163,4 +177,10 @@ def _top_tangents(op: Op, tangent: tf.Tensor, _: None) -> list[tf.Tensor | None]
     return [tf.gather(tangent, indices, axis=-1, batch_dims=-1), None]
 
 
-register("TopKV2", forward=_top_tangents, taylor=termwise, axis=example_axis.along_last_axis)
+register(
+    "TopKV2",
+    forward=_top_tangents,
+    taylor=termwise,
+    axis=example_axis.along_last_axis,
+    slicing=slicing.FIRST,
+)

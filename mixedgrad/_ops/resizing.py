@@ -5,14 +5,20 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._dtypes import cast, wide_dtype
-from mixedgrad._rules import Adjoint, Op, Saves, example_axis, register, rule
+from mixedgrad._rules import Adjoint, Op, Saves, example_axis, register, rule, slicing
 from mixedgrad._rules.linear import linear, linear_in
 from mixedgrad._rules.stock import no_rule_error
 from mixedgrad._shapes import as_vector, shape_of
 from mixedgrad._vectorize import batching
 
 _RESIZES = ("ResizeBicubic", "ResizeBilinear", "ResizeNearestNeighbor")
-register(*_RESIZES, forward=linear, batching=batching.per_image(0), axis=example_axis.per_image)
+register(
+    *_RESIZES,
+    forward=linear,
+    batching=batching.per_image(0),
+    axis=example_axis.per_image,
+    slicing=slicing.FIRST,
+)
 
 
 def _resize_again(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
@@ -28,8 +34,16 @@ _AGAIN: dict[str, Any] = {
     "saves": Saves.INPUTS,
     "forward": linear_in(0),
 }
-register("ResizeBicubicGrad", "ResizeBilinearGrad", **_AGAIN, batching=batching.per_image(0, 1))
-register("ResizeNearestNeighborGrad", **_AGAIN, batching=batching.per_image(0))
+register(
+    "ResizeBicubicGrad",
+    "ResizeBilinearGrad",
+    **_AGAIN,
+    batching=batching.per_image(0, 1),
+    slicing=slicing.Slicing([0, 1]),
+)
+register(
+    "ResizeNearestNeighborGrad", **_AGAIN, batching=batching.per_image(0), slicing=slicing.FIRST
+)
 
 
 def _by_images_alone(op: Op, *tangents: tf.Tensor | None) -> Any:

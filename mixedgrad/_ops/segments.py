@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from mixedgrad._ops.scans import scan
-from mixedgrad._rules import Adjoint, Op, Rerun, Saves, register, rule
+from mixedgrad._rules import Adjoint, Op, Rerun, Saves, register, rule, slicing, windows
 from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.linear import linear
 from mixedgrad._rules.slopes import unless, where
@@ -11,12 +11,13 @@ from mixedgrad._rules.stock import stock, stock_in_float32
 from mixedgrad._shapes import shape_of
 
 register(
-    *("SegmentMean", "SegmentSum", "TensorScatterAdd", "TensorScatterSub", "UnsortedSegmentSum"),
+    *("SegmentMean", "SegmentSum", "TensorScatterAdd", "TensorScatterSub"),
     *("SparseSegmentMean", "SparseSegmentSqrtN", "SparseSegmentSum"),
     forward=linear,
     indices=1,
 )
-register("ScatterNd", forward=linear, indices=0)
+register("UnsortedSegmentSum", forward=linear, indices=1, slicing=windows.SEGMENT_SUM)
+register("ScatterNd", forward=linear, indices=0, slicing=windows.SCATTER_ND)
 register(
     *("SegmentMax", "SegmentMin", "TensorScatterMax", "TensorScatterMin"),
     *("UnsortedSegmentMax", "UnsortedSegmentMin"),
@@ -102,7 +103,7 @@ def _weighted_count(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return [None, None, tf.gather(padded, tf.minimum(values, size), batch_dims=by_row)]
 
 
-@rule("OneHot", saves=Saves.SHAPES, forward=linear, indices=0)
+@rule("OneHot", saves=Saves.SHAPES, forward=linear, indices=0, slicing=slicing.ONE_HOT)
 def _one_hot(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     on = tf.one_hot(
         op.inputs[0], op.inputs[1], on_value=True, off_value=False, axis=op.get_attr("axis")

@@ -17,6 +17,7 @@ from mixedgrad._tf.runtime import static_dims
 
 _ON_AXES = frozenset(
     {"AddV2", "Cast", "ConcatV2", "GreaterEqual", "Less", "Pack", "Range", "SelectV2", "Sub"}
+    | {"FloorMod", "InvertPermutation"}
 )
 
 
@@ -32,12 +33,12 @@ def _rank(value: object) -> int:
     return len(static_dims(value) or ())
 
 
-def _folded(tensor: tf.Tensor) -> Any:
+def folded(tensor: tf.Tensor) -> Any:
     """Batching rules and `tf.nn.softmax` compute axes, by ops that `get_static_value` won't run."""
     known = tf.get_static_value(tensor)
     if known is not None or not tf.is_symbolic_tensor(tensor) or tensor.op.type not in _ON_AXES:
         return known
-    operands = list(map(_folded, tensor.op.inputs))
+    operands = list(map(folded, tensor.op.inputs))
     if any(each is None for each in operands):
         return None
     with tf.init_scope():
@@ -46,11 +47,11 @@ def _folded(tensor: tf.Tensor) -> Any:
 
 def _constant(node: Node, index: int) -> list[int] | None:
     value = node.inputs[index]
-    known = _folded(value) if isinstance(value, tf.Tensor) else None
+    known = folded(value) if isinstance(value, tf.Tensor) else None
     return None if known is None else [int(each) for each in known.flat]
 
 
-def _axes(node: Node, index: int, operand: int = 0) -> list[int] | None:
+def axes_of(node: Node, index: int, operand: int = 0) -> list[int] | None:
     axes = _constant(node, index)
     return None if axes is None else [axis % _rank(node.inputs[operand]) for axis in axes]
 
@@ -122,16 +123,17 @@ def matrix_product(node: Node, index: int, place: Place) -> Place | None:
     return place._replace(axis=_rank(node.outputs[0]) + from_end)
 
 
+def labels_of(term: str, value: object) -> list[str]:
+    """One for each axis of an einsum's operand or result."""
+    head, dots, tail = term.partition("...")
+    hidden = _rank(value) - len(head + tail) if dots else 0
+    return [*head, *map(str, range(-hidden, 0)), *tail]
+
+
 def einsum(node: Node, index: int, place: Place) -> Place | None:
     operands, _, result = node.attr("equation").decode().partition("->")
-
-    def labels(term: str, value: object) -> list[str]:
-        head, dots, tail = term.partition("...")
-        hidden = _rank(value) - len(head + tail) if dots else 0
-        return [*head, *map(str, range(-hidden, 0)), *tail]
-
-    own = labels(operands.split(",")[index], node.inputs[index])
-    kept, label = labels(result, node.outputs[0]), own[place.axis]
+    own = labels_of(operands.split(",")[index], node.inputs[index])
+    kept, label = labels_of(result, node.outputs[0]), own[place.axis]
     return (
         place._replace(axis=kept.index(label)) if label in kept and own.count(label) == 1 else None
     )
@@ -153,7 +155,7 @@ def reshape(node: Node, index: int, place: Place) -> Place | None:
 
 
 def reduction(node: Node, index: int, place: Place) -> Place | None:
-    axes = _axes(node, 1)
+    axes = axes_of(node, 1)
     if axes is None or place.axis in axes:
         return None
     removed = 0 if node.attr("keep_dims") else sum(axis < place.axis for axis in set(axes))
@@ -161,17 +163,17 @@ def reduction(node: Node, index: int, place: Place) -> Place | None:
 
 
 def transpose(node: Node, index: int, place: Place) -> Place | None:
-    order = _axes(node, 1)
+    order = axes_of(node, 1)
     return None if order is None else place._replace(axis=order.index(place.axis))
 
 
 def along_given_axis(node: Node, index: int, place: Place) -> Place | None:
-    axes = _axes(node, 0 if node.type == "Split" else len(node.inputs) - 1, index)
+    axes = axes_of(node, 0 if node.type == "Split" else len(node.inputs) - 1, index)
     return None if axes is None or place.axis in axes else place
 
 
 def gather(node: Node, index: int, place: Place) -> Place | None:
-    axes = _axes(node, 2)
+    axes = axes_of(node, 2)
     return place if axes is not None and place.axis < axes[0] else None
 
 

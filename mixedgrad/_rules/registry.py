@@ -59,6 +59,7 @@ class Entry:
         steep: Whether a step's slope may be infinite though its inputs are finite.
         batching: Runs it on many rows at once (`batching.py`). The default is TensorFlow's.
         axis: Follows the axis of examples through the op (`example_axis.py`).
+        slicing: How it runs on a slice of its result, for tiling (`slicing.py`).
         curve: How the op takes part in a fused activation (`curves.py`).
         body: The graph of the function that a node calls.
         rerun: What recomputing it takes.
@@ -85,6 +86,7 @@ class Entry:
     steep: Callable[[Step], bool] | None = None
     batching: Rule | None = None
     axis: Rule | None = None
+    slicing: Any = None
     curve: Any = None
     body: Callable[[Node], tf.Graph] | None = None
     rerun: Rerun = Rerun.KERNEL
