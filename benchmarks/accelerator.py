@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import keras
 import tensorflow as tf
@@ -105,6 +106,16 @@ def stablehlo_of(step: Callable[..., Any], specs: list[Any]) -> str:
     function = tf.function(step, jit_compile=True, autograph=False)
     text = function.experimental_get_compiler_ir(*specs)(stage="stablehlo")
     return re.sub(r'"?mhlo\.copy"?', lambda m: m[0].replace("mhlo.copy", "stablehlo.convert"), text)
+
+
+def stablehlo_of_fit(model: keras.Model, specs: Any) -> str:
+    """Of the whole step that `fit` hands to XLA: with the guard, the update and the metrics."""
+    model._symbolic_build(data_batch=specs)
+    with mock.patch.object(type(model), "_make_function", autospec=True) as made:
+        model.make_train_function(force=True)
+    model.train_function, step = None, made.call_args.args[1]
+    flat = tf.nest.flatten(specs)
+    return stablehlo_of(lambda *data: step(tf.nest.pack_sequence_as(specs, data)), flat)
 
 
 def traffic(model: keras.Model, batch: int, tape: Any) -> list[tuple[tf.Operation, int]]:

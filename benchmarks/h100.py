@@ -11,7 +11,8 @@ import os
 import pathlib
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 BYTES_PER_SECOND = 3.35e12
 OPERATIONS_PER_SECOND = {"f32": 494e12, "f16": 989e12, "bf16": 989e12}
@@ -36,6 +37,8 @@ gpu_device_info {
 }
 """
 _NO_KERNEL = {"bitcast", "constant", "get-tuple-element", "opt-barrier", "parameter", "tuple"}
+_NAME = r"%[^\s,}]+"
+Kernel = dict[str, Any]
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(?:, (.*))?")
 
 
@@ -75,30 +78,93 @@ def _operations(target: str, attributes: str, operands: list[Array], result: Arr
     return 2 * math.prod(outputs.dims) * math.prod(filters.dims) // channels
 
 
-def kernels(hlo: str) -> Iterator[dict[str, object]]:
-    """Each kernel of an optimized program's entry computation, with its roofline time."""
-    values: dict[str, list[Array]] = {}
-    for line in hlo[hlo.index("\nENTRY") :].split("\n}")[0].splitlines()[2:]:
-        name, shape, opcode, arguments, attributes = _INSTRUCTION.fullmatch(line).groups("")
-        results = values[name] = _arrays(shape)
-        if opcode in ("while", "conditional"):
-            raise ValueError(f"The model has no time for control flow. Received: {name}.")
-        if opcode in _NO_KERNEL:
-            continue
-        operands = [array for each in re.findall(r"%[^\s,]+", arguments) for array in values[each]]
-        target = re.search(r'custom_call_target="(.*?)"', attributes)
-        arithmetic = 0.0
-        if target and re.search("cublas|cudnn.conv", target[1]):
-            results = results[:-1]  # The last one is the library's scratch.
-            speed = OPERATIONS_PER_SECOND.get(operands[0].dtype, FLOAT8_OPERATIONS_PER_SECOND)
-            arithmetic = _operations(target[1], attributes, operands, results[0]) / speed
-        traffic = sum(array.bytes for array in (*operands, *results)) / BYTES_PER_SECOND
-        yield {
-            "name": target[1] if target else name,
-            "operands": list(map(str, operands)),
-            "results": list(map(str, results)),
-            "seconds": max(traffic, arithmetic) + SECONDS_PER_LAUNCH,
+@dataclasses.dataclass(frozen=True)
+class Instruction:
+    name: str
+    results: list[Array]
+    opcode: str
+    operands: list[str]
+    attributes: str
+
+    def calls(self, role: str) -> list[str]:
+        found = re.search(rf"\b{role}=(\{{.*?\}}|%[^\s,]+)", self.attributes)
+        return re.findall(_NAME, found[1]) if found else []
+
+
+Computation = dict[str, Instruction]  # By name, in order.
+
+
+def _computations(hlo: str) -> dict[str, Computation]:
+    found: dict[str, Computation] = {}
+    for name, lines in re.findall(r"^(ENTRY|%\S+) [^\n]*\{\n(.*?)\n\}", hlo, re.M | re.S):
+        parts = (_INSTRUCTION.fullmatch(line).groups("") for line in lines.splitlines())
+        found[name] = {
+            own: Instruction(own, _arrays(shape), opcode, re.findall(_NAME, arguments), attributes)
+            for own, shape, opcode, arguments, attributes in parts
         }
+    return found
+
+
+def _bytes(arrays: Iterable[Array]) -> int:
+    return sum(array.bytes for array in arrays)
+
+
+def _untouched(fused: Computation) -> int:
+    """The bytes of a kernel's operands and results that it only slices, or updates in place."""
+
+    def readers(name: str) -> Iterator[tuple[Instruction, int]]:
+        for each in fused.values():
+            if name in each.operands:
+                is_view = each.opcode == "bitcast"
+                yield from readers(each.name) if is_view else [(each, each.operands.index(name))]
+
+    spared = 0
+    for parameter in (each for each in fused.values() if each.opcode == "parameter"):
+        whole, uses = _bytes(parameter.results), list(readers(parameter.name))
+        if uses and all(each.opcode in ("slice", "dynamic-slice") and not i for each, i in uses):
+            spared += max(whole - sum(_bytes(each.results) for each, _ in uses), 0)
+        elif [(each.opcode, index) for each, index in uses] == [("dynamic-update-slice", 0)]:
+            spared += 2 * whole - _bytes(fused[uses[0][0].operands[1]].results)
+    return spared
+
+
+def _kernel(each: Instruction, own: Computation, program: dict[str, Computation]) -> Kernel:
+    operands = [array for name in each.operands for array in own[name].results]
+    target, results = re.search(r'custom_call_target="(.*?)"', each.attributes), each.results
+    arithmetic = 0.0
+    if target and re.search("cublas|cudnn.conv", target[1]):
+        results = results[:-1]  # The last one is the library's scratch.
+        speed = OPERATIONS_PER_SECOND.get(operands[0].dtype, FLOAT8_OPERATIONS_PER_SECOND)
+        arithmetic = _operations(target[1], each.attributes, operands, results[0]) / speed
+    moved = _bytes([*operands, *results])
+    for fused in (program[name] for name in each.calls("calls")):
+        moved -= _untouched(fused)
+        products = (op for op in fused.values() if op.opcode == "custom-call")
+        arithmetic += sum(_kernel(op, fused, program)["seconds"] for op in products)
+    return {
+        "name": target[1] if target else each.name,
+        "operands": list(map(str, operands)),
+        "results": list(map(str, results)),
+        "seconds": max(moved / BYTES_PER_SECOND, arithmetic) + SECONDS_PER_LAUNCH,
+    }
+
+
+def kernels(program: dict[str, Computation], name: str = "ENTRY") -> Iterator[Kernel]:
+    """Each kernel with its roofline time: over all of a loop's turns, and in the dearest branch."""
+    for each in program[name].values():
+        if each.opcode == "while":
+            turns = re.search(r'"known_trip_count":\{"n":"(\d+)"', each.attributes)
+            if turns is None:
+                raise ValueError(f"The model needs a loop's trip count. Received: {each.name}.")
+            for kernel in kernels(program, *each.calls("body")):
+                label, seconds = f"{turns[1]} x {kernel['name']}", kernel["seconds"]
+                yield kernel | {"name": label, "seconds": int(turns[1]) * seconds}
+        elif each.opcode in ("call", "conditional"):
+            roles = ("to_apply", "branch_computations", "true_computation", "false_computation")
+            arms = (list(kernels(program, arm)) for role in roles for arm in each.calls(role))
+            yield from max(arms, key=lambda arm: sum(kernel["seconds"] for kernel in arm))
+        elif each.opcode not in _NO_KERNEL:
+            yield _kernel(each, program[name], program)
 
 
 def main(paths: list[pathlib.Path]) -> None:
@@ -123,7 +189,8 @@ def main(paths: list[pathlib.Path]) -> None:
         hlo = program.hlo_modules()[0].to_string()
         path.with_suffix(".hlo").write_text(hlo)
         scratch = program.get_compiled_memory_stats().temp_size_in_bytes
-        print(json.dumps({"scratch": scratch, "kernels": list(kernels(hlo))}), flush=True)
+        listed = list(kernels(_computations(hlo)))
+        print(json.dumps({"scratch": scratch, "kernels": listed}), flush=True)
 
 
 if __name__ == "__main__":
