@@ -1,10 +1,12 @@
 """The form in which a pass sees a traced step. It holds nothing of a TensorFlow graph."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from mixedgrad._rules import Entry, Walker, entry_for
+from mixedgrad._rules.example_axis import Place
+from mixedgrad._rules.slicing import Places
 
 Dims = Sequence[int | None]  # `None` for a length that only a run can tell.
 
@@ -21,6 +23,10 @@ class Value:
     saved: tuple[Dims, Any] | None = None  # For a loop's list: the dims and dtype of all its turns.
 
     @property
+    def is_sized(self) -> bool:
+        return self.dims is not None and None not in self.dims
+
+    @property
     def is_given(self) -> bool:
         """Whether it is in memory whatever the step does: an argument, a constant or a weight."""
         return self.maker.type in ("Const", "Placeholder", "ReadVariableOp")
@@ -35,6 +41,7 @@ class Instruction:
         has_body: Whether it is a loop, a branch or a call.
         has_effects: Whether it, or an op in its body, may change a variable or other state.
         terms: For a product, the lengths of the axes that each of its sums runs over.
+        loop: For a loop over tiles that a pass has made, what it runs.
     """
 
     type: str
@@ -42,6 +49,8 @@ class Instruction:
     has_body: bool
     has_effects: bool
     terms: Dims | None
+    device: str = ""
+    loop: "TileLoop | None" = None
     inputs: list[Value] = dataclasses.field(default_factory=list, repr=False)
     outputs: list[Value] = dataclasses.field(default_factory=list, repr=False)
 
@@ -53,6 +62,42 @@ class Instruction:
     def variables(self) -> list[Value]:
         """Those that it reads, or if it has effects, may write."""
         return [x for x in self.inputs if x.dtype == "resource"]
+
+
+class Tile(NamedTuple):
+    """One op on a slice. With no `place`, it reduces the sliced axis, and gives part of a sum."""
+
+    op: Instruction
+    place: Place | None
+    inputs: Places
+
+
+@dataclasses.dataclass(eq=False)
+class TileLoop:
+    """Ops that run on `size` of an axis's `length` positions at a time.
+
+    Attributes:
+        body: Each tile after those that it reads.
+        results: The tile that makes each value which is needed whole.
+        peak: The bytes that one turn holds at once.
+        slices: The bytes of each slice among those.
+        time: That of all the turns, counted in bytes moved.
+    """
+
+    length: int
+    body: dict[Tile, None]
+    results: dict[Value, Tile]
+    size: int = 0
+    peak: float = 0
+    slices: dict[Value, float] = dataclasses.field(default_factory=dict)
+    time: float = 0
+
+    def reads(self) -> Iterator[tuple[Value, Place | None]]:
+        """The slices that it takes from outside."""
+        made = {(y, tile.place) for tile in self.body if tile.place for y in tile.op.outputs}
+        for tile in self.body:
+            pairs = zip(tile.op.inputs, tile.inputs, strict=True)
+            yield from (pair for pair in pairs if pair not in made)
 
 
 @dataclasses.dataclass
@@ -78,6 +123,8 @@ class Gradient:
         stages: The backward pass, in order.
         checkpoints: The positions of the ops in each checkpoint by hand, in the order of its end.
         may_repeat: Whether a copy of an op would do for the backward pass, and for any open tape.
+        share: Its tape's `activation_memory`.
+        again: The ops to recompute, if a pass over the whole step has chosen them.
     """
 
     forward: list[Instruction]
@@ -85,3 +132,5 @@ class Gradient:
     checkpoints: list[range]
     may_repeat: Callable[[Instruction], bool]
     walker: Walker
+    share: float
+    again: Collection[Instruction] | None = None

@@ -4,15 +4,14 @@ A backward pass is always traced first, on the original tensors. So a pass sees 
 rules read, a custom gradient's closure included, and no rule knows of any pass.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from mixedgrad._dtypes import is_data
-from mixedgrad._passes.form import Gradient, Instruction, Stage
+from mixedgrad._dtypes import DIFFERENTIABLE, is_data
+from mixedgrad._passes.form import Gradient, Instruction, Stage, Value
 from mixedgrad._passes.program import Program
 from mixedgrad._record import recorder
 from mixedgrad._record.pruning import differentiable_keys
@@ -25,17 +24,72 @@ from mixedgrad._tf import graphs, rewiring
 from mixedgrad._upstream import upstream
 
 Pass = Callable[[Program, Gradient], None]
-_step = Scoped[tuple[tf.Graph | None, list[Callable[[], None]]]]((None, []))
 
 
-@contextlib.contextmanager
-def whole_step() -> Iterator[None]:
-    """The passes that are asked for inside wait for its end, and then see all of its ops."""
-    waiting: list[Callable[[], None]] = []
-    with _step.set((None if tf.executing_eagerly() else graphs.current_graph(), waiting)):
-        yield
-    for run in waiting:
-        run()
+# From the program, its gradients and the step's results, to the gradients as it has left them.
+StepPass = Callable[[Program, list[Gradient], list[Value]], list[Gradient]]
+_NO_GRADIENT = (
+    "This function was changed to fit its memory_budget, and can't be differentiated from outside. "
+    "Open the tape inside it, or call it without mixedgrad.function."
+)
+
+
+class _OpenStep(NamedTuple):
+    graph: tf.Graph | None
+    requests: list["PassRequest"]
+    is_planned: bool = False
+
+
+_step = Scoped(_OpenStep(None, []))
+
+
+def has_step_pass() -> bool:
+    """Whether a gradient that is taken here will be shown to a pass over the whole step."""
+    return _step.value.is_planned and _step.value.graph is graphs.current_graph()
+
+
+def whole_step(step: Callable[[], Any], step_pass: StepPass | None = None) -> Any:
+    """Calls `step`. The passes that are asked for inside wait for its end, and see all its ops.
+
+    `step_pass` runs before them.
+    """
+    if tf.executing_eagerly() or _step.value.graph is graphs.current_graph():
+        return step()
+    with _step.set(_OpenStep(graphs.current_graph(), [], step_pass is not None)) as opened:
+        results = step()
+    if step_pass is None:
+        _run(opened.requests)
+        return results
+    # A pass can redirect only what an op reads.
+    results = _on_tensors(tf.identity, results)
+    program = _run(opened.requests, step_pass, _tensors([results]))
+    return results if program.is_differentiable else _on_tensors(_without_gradient, results)
+
+
+def _on_tensors(function: Callable[[tf.Tensor], tf.Tensor], structure: Any) -> Any:
+    return tf.nest.map_structure(
+        lambda x: function(x) if tf.is_symbolic_tensor(x) else x, structure, expand_composites=True
+    )
+
+
+def _without_gradient(tensor: tf.Tensor) -> tf.Tensor:
+    is_float = tensor.dtype in DIFFERENTIABLE
+    return tf.raw_ops.PreventGradient(input=tensor, message=_NO_GRADIENT) if is_float else tensor
+
+
+def _run(
+    requests: Sequence["PassRequest"], step_pass: StepPass | None = None, results: Any = ()
+) -> Any:
+    if not requests and step_pass is None:
+        return None
+    program = Program()
+    gradients = [request.gradient_in(program) for request in requests]
+    if step_pass is not None:
+        gradients = step_pass(program, gradients, list(map(program.value_of, results)))
+    for request, gradient in zip(requests, gradients, strict=True):
+        for each in request.passes:
+            each(program, gradient)
+    return program
 
 
 def _tensors(adjoints: Iterable[Any]) -> list[tf.Tensor]:
@@ -47,8 +101,9 @@ def _tensors(adjoints: Iterable[Any]) -> list[tf.Tensor]:
 class PassRequest:
     """Passes for one call of `gradient`. It is made before the walk, which fills `visits`."""
 
-    def __init__(self, record: Record, passes: Sequence[Pass]) -> None:
-        self._graph, self._passes, self._walker = graphs.current_graph(), passes, record.walker
+    def __init__(self, record: Record, passes: Sequence[Pass], share: float) -> None:
+        self._share = share
+        self._graph, self.passes, self._walker = graphs.current_graph(), passes, record.walker
         self._start, self._checkpoints = record.start_in(self._graph), record.checkpoints()
         outer = [each for each in recorder.thread.records if not each.eager]
         self._watched = set().union(*(each.watched_in_graphs() for each in (record, *outer)))
@@ -57,40 +112,33 @@ class PassRequest:
         self.visits: list[Visit] = []
 
     def submit(self, adjoints: Sequence[Any]) -> None:
-        stop, mark = self._graph.num_operations(), tf.constant(0).op
-        run = functools.partial(self._run, _tensors(adjoints), stop, mark)
-        graph, waiting = _step.value
+        """Notes where the backward pass ends, and on which device."""
+        self._stop, self._mark = self._graph.num_operations(), tf.constant(0).op
+        self._results = _tensors(adjoints)
         # An open tape is about to differentiate these ops, and has to see what they become.
-        if graph is self._graph and not recorder.anyone_is_recording():
-            waiting.append(run)
-        else:
-            run()
+        if self.visits and _step.value.graph is self._graph and not recorder.anyone_is_recording():
+            _step.value.requests.append(self)
+        elif self.visits:
+            _run([self])
 
-    def _run(self, results: Sequence[tf.Tensor], stop: int, mark: tf.Operation) -> None:
-        """The backward pass ended at the position `stop`, where `mark` was made."""
-        if not self.visits:
-            return
-        program = Program(self._walker)
+    def gradient_in(self, program: Program) -> Gradient:
         forward = rewiring.operations(self._graph, self._start, self.visits[0].start)
-        gradient = Gradient(
+        return Gradient(
             list(map(program.instruction_of, forward)),
-            list(self._stages(program, results, stop, mark.device)),
+            list(self._stages(program)),
             self._checkpoints,
-            functools.partial(self._may_repeat, program, graphs.serial(mark)),
+            functools.partial(self._may_repeat, program, graphs.serial(self._mark)),
             self._walker,
+            self._share,
         )
-        for each in self._passes:
-            each(program, gradient)
 
-    def _stages(
-        self, program: Program, results: Sequence[tf.Tensor], end: int, device: str
-    ) -> Iterator[Stage]:
-        makers = (program.value_of(each).maker for each in results)
+    def _stages(self, program: Program) -> Iterator[Stage]:
+        makers = (program.value_of(each).maker for each in self._results)
         needed = upstream(makers, lambda op: (x.maker for x in op.inputs))
         # Where replicas wait for each other, their rules' ops are interleaved.
-        devices = {device, *(visit.node.outputs[0].device for visit in self.visits)}
+        devices = {self._mark.device, *(visit.node.outputs[0].device for visit in self.visits)}
         made, stops = self._graph.get_operations(), [visit.start for visit in self.visits[1:]]
-        for visit, stop in zip(self.visits, [*stops, end], strict=True):
+        for visit, stop in zip(self.visits, [*stops, self._stop], strict=True):
             ops = (op for op in made[visit.start : stop] if op.device in devices)
             origins = (program.instruction_of(y.op) for y in _tensors(visit.node.outputs[:1]))
             given = map(program.value_of, filter(is_data, _tensors(visit.cotangents)))

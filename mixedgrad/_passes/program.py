@@ -6,13 +6,27 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._passes.form import Instruction, Value
+from mixedgrad._passes import tile_loops
+from mixedgrad._passes.form import Instruction, TileLoop, Value
+from mixedgrad._passes.simplifying import SIMPLER
 from mixedgrad._record.evaluator import evaluate
 from mixedgrad._record.graph_nodes import plain_node, plain_nodes
 from mixedgrad._record.repeating import effect_of
-from mixedgrad._rules import Node, Op, Walker, declared, entry_for
+from mixedgrad._rules import Node, Op, Walker, declared, entry_for, slicing
+from mixedgrad._rules.example_axis import Place
+from mixedgrad._rules.slicing import Places
 from mixedgrad._tf import graphs, rewiring, xla
 from mixedgrad._tf.runtime import key_of, static_dims
+from mixedgrad._upstream import upstream
+
+
+def _is_plain(value: Value) -> bool:
+    return value.is_sized and (value.dtype.is_numeric or value.dtype.is_bool)
+
+
+def _can_be_sliced(op: Instruction) -> bool:
+    is_known = op.entry.slicing is not None and not op.has_effects
+    return is_known and all(map(_is_plain, (*op.inputs, *op.outputs)))
 
 
 def _saved_in(tensor: tf.Tensor) -> Any:
@@ -25,11 +39,21 @@ def _saved_in(tensor: tf.Tensor) -> Any:
     return (None if turns is None or turns < 0 else int(turns), *dims), dtype
 
 
+def _terms_of(op: tf.Operation) -> Any:
+    if op.type == "XlaDotV2":
+        summed, _ = xla.product_axes(op.get_attr("dimension_numbers"))
+        return [op.inputs[0].shape[axis] for axis in summed[0]]
+    terms = entry_for(op.type).terms
+    return terms and terms(Op(plain_node(op), (), None))  # type: ignore[arg-type]
+
+
 class Program:
     """The graph that is being traced. `instructions` has its ops in the order of their making."""
 
-    def __init__(self, walker: Walker) -> None:
-        self._graph, self._walker = graphs.current_graph(), walker
+    def __init__(self) -> None:
+        self._graph = graphs.current_graph()
+        self.device = tf.constant(0).device  # Other replicas' ops may be in the graph too.
+        self.is_differentiable = True
         self.under_xla = graphs.under_xla()
         self.instructions: list[Instruction] = []
         self._ops: dict[Instruction, tf.Operation] = {}
@@ -39,13 +63,13 @@ class Program:
     def _read(self, ops: Sequence[tf.Operation]) -> list[Instruction]:
         added = []
         for op in ops:
-            terms = entry_for(op.type).terms
             new = Instruction(
                 op.type,
                 graphs.noted_layer(op),
                 has_body=op.type in graphs.CONTAINERS,
                 has_effects=effect_of(op.type, op) is not None,
-                terms=terms and terms(Op(plain_node(op), (), self._walker)),
+                terms=_terms_of(op),
+                device=op.device,
             )
             new.outputs += [
                 Value(new, index, key_of(y), static_dims(y), y.dtype, _saved_in(y))
@@ -101,10 +125,10 @@ class Program:
         op.inputs[index] = value
 
     def held_back(
-        self, values: Sequence[Value], after: Sequence[Value]
+        self, values: Sequence[Value], after: Sequence[Value], walker: Walker
     ) -> tuple[list[Value], list[Instruction]]:
         """The same values, which XLA can't use before it has the last one, and the ops for that."""
-        held = declared.held_back(self._tensors(values), self._tensors(after), self._walker)
+        held = declared.held_back(self._tensors(values), self._tensors(after), walker)
         added = self._read_the_rest()
         return list(map(self.value_of, held)), added
 
@@ -113,3 +137,53 @@ class Program:
         (tensor,) = xla.tied(self._tensors([value]), self._tensors([after]))
         self._read_the_rest()
         return self.value_of(tensor)
+
+    def in_order(self) -> list[Instruction]:
+        """Each op after those that it reads."""
+        return list(
+            upstream(self.instructions[::-1], lambda op: (x.maker for x in op.inputs[::-1]))
+        )
+
+    def places_for(self, op: Instruction, place: Place) -> Places | None:
+        """The slice of each input that gives this slice of the result, if there is one."""
+        if not _can_be_sliced(op):
+            return None
+        return slicing.places_for(self.node_of(op), op.entry.slicing, op.entry.axis, place)
+
+    def reduced_places(self, op: Instruction, index: int, place: Place) -> Places | None:
+        """The slice of each input that goes with this one, if the op reduces its axis."""
+        if not _can_be_sliced(op):
+            return None
+        return slicing.reduced_places(self.node_of(op), op.entry.slicing, index, place)
+
+    def simplify(self) -> dict[Value, Value]:
+        """Makes ops read simpler forms (`simplifying.py`), and none read a custom gradient's mark.
+
+        Returns what stands for each value that is no longer read.
+        """
+        self.is_differentiable, made = False, {}
+        for op in (each for each in self.in_order() if each.device == self.device):
+            if op.type == "IdentityN":
+                made[op] = self._ops[op].inputs
+            elif op.type in SIMPLER and all(map(_is_plain, op.inputs)):
+                made[op] = SIMPLER[op.type](self._ops[op]) or ()
+        self._read_the_rest()
+        replaced: dict[Value, Value] = {}
+        for op, tensors in made.items():
+            for old, new in zip(op.outputs, map(self.value_of, tensors), strict=False):
+                replaced[old] = replaced.get(new, new)
+        for op in self.instructions:
+            for index, value in enumerate(op.inputs):
+                if value in replaced:
+                    self.redirect(op, index, replaced[value])
+        return replaced
+
+    def add_loop(self, loop: TileLoop, replaced: Mapping[Value, Value]) -> Instruction:
+        """Its outputs are the loop's results. It reads `replaced` values in place of their keys."""
+        read = {x: replaced.get(x, x) for x, _ in loop.reads()}
+        given = dict(zip(read, self._tensors(read.values()), strict=True))
+        results = tile_loops.traced(loop, self._ops, given)
+        self._read_the_rest()
+        added = self.instruction_of(results[0].op)
+        added.loop = loop
+        return added

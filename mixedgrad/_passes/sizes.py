@@ -7,6 +7,12 @@ from mixedgrad._rules import Rerun
 from mixedgrad._shapes import estimated_size
 
 _BATCH = 32  # Keras's default batch size.
+UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+
+
+def as_text(size: float) -> str:
+    power = min(max(int(size).bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:.{3 + (size / 1024**power >= 1000)}g} {UNITS[power]}"
 
 
 class Sizes:

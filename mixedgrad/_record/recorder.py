@@ -39,6 +39,10 @@ def anyone_is_recording() -> bool:
     return we_are_recording() or runtime.stock_tape_is_recording()
 
 
+def others_are_recording(record: Record) -> bool:
+    return any(each is not record for each in thread.records) or runtime.stock_tape_is_recording()
+
+
 def tracking_test() -> Callable[[tf.Tensor], bool]:
     """Tells whether an open tape follows a tensor that has been made by now."""
     snapshots = [record.snapshot() for record in thread.records]

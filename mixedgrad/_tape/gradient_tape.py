@@ -13,8 +13,7 @@ from mixedgrad._checks import require_flags
 from mixedgrad._dtypes import rounded
 from mixedgrad._jacobians.jacobian import Request, jacobians, require_room
 from mixedgrad._jacobians.linearization import Linearization
-from mixedgrad._memory.choice import passes_for
-from mixedgrad._passes.pipeline import PassRequest
+from mixedgrad._memory.choice import request_for
 from mixedgrad._record import explain
 from mixedgrad._record.numerics import Checker
 from mixedgrad._record.record import Record
@@ -234,8 +233,7 @@ class GradientTape(StockTape):  # For `isinstance` alone: no method of the base 
         zeros = _wants_zeros(unconnected_gradients)
         targets, structure = Structure(target, "target").leaves, Structure(sources)
         cotangents = cotangents_for(targets, output_gradients)
-        passes = passes_for(self._record, self._activation_memory)
-        request = PassRequest(self._record, passes) if passes else None
+        request = request_for(self._record, self._activation_memory)
         linear = self._linearize(targets, structure.leaves)
         listeners = _listeners.value
         factors = last_factors(linear.steps if listeners else (), (y.key for y in linear.targets))

@@ -76,5 +76,12 @@ def float32_product(left: tf.Tensor, right: tf.Tensor, summed: Axes, batch: Axes
     return _ops.xla_dot_v2(left, right, numbers.SerializeToString(), "", tf.float32)
 
 
+def product_axes(attribute: bytes) -> tuple[Axes, Axes]:
+    """The `summed` and `batch` axes of such a product."""
+    numbers = _data.DotDimensionNumbers.FromString(attribute)
+    summed = numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions
+    return summed, (numbers.lhs_batch_dimensions, numbers.rhs_batch_dimensions)
+
+
 def written_into(whole: tf.Tensor, piece: tf.Tensor, begin: tf.Tensor) -> tf.Tensor:
     return _ops.xla_dynamic_update_slice(whole, piece, begin)

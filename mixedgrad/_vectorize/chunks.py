@@ -37,7 +37,7 @@ def in_chunks(
         start = tf.minimum(turn * chunk, total - chunk)  # The last chunk overlaps.
         made = pieces(start, chunk)
         return turn + 1, [
-            _written(buffer, made[index], start, chunk)
+            written(buffer, made[index], start, chunk)
             for index, buffer in zip(present, buffers, strict=True)
         ]
 
@@ -56,7 +56,7 @@ def in_chunks(
     return [by_index.get(index) for index in range(len(layouts))]
 
 
-def _written(buffer: tf.Tensor, piece: Any, start: tf.Tensor, count: Any) -> tf.Tensor:
+def written(buffer: tf.Tensor, piece: Any, start: tf.Tensor, count: Any) -> tf.Tensor:
     if graphs.under_xla():  # It needs a slice's bounds to be constants, and scatters in place.
         grid = tf.meshgrid(tf.range(tf.shape(buffer)[0]), start + tf.range(count), indexing="ij")
         updated = tf.tensor_scatter_nd_update(buffer, tf.stack(grid, -1), piece)

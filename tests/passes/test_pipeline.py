@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 import mixedgrad as mg
+from mixedgrad._passes.pipeline import PassRequest
 from mixedgrad._tape import gradient_tape
 from mixedgrad._tf import rewiring
 from mixedgrad._upstream import upstream
@@ -16,7 +17,9 @@ def seen(monkeypatch):
     """Gives each call of `gradient` a pass that notes what it is shown."""
     shown = []
     note = lambda program, gradient: shown.append((list(program.instructions), gradient))
-    monkeypatch.setattr(gradient_tape, "passes_for", lambda *_: [note])
+    monkeypatch.setattr(
+        gradient_tape, "request_for", lambda record, share: PassRequest(record, [note], share)
+    )
     return shown
 
 

@@ -1,0 +1,56 @@
+"""Simpler forms of ops that would keep a large tensor alive, or stand in the way of slicing it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from mixedgrad._shapes import as_vector
+
+Simpler = Sequence[tf.Tensor] | None
+
+
+def _from_shape(make: Callable[[list[int], tf.DType], tf.Tensor]) -> Callable[[Any], Simpler]:
+    return lambda op: [
+        make(x.shape.as_list(), y.dtype) for x, y in zip(op.inputs, op.outputs, strict=True)
+    ]
+
+
+def _filled(scalar: Any) -> Callable[[Any], Simpler]:
+    return _from_shape(lambda dims, dtype: tf.fill(as_vector(dims), scalar([], dtype)))
+
+
+def _running_sums(op: tf.Operation) -> Simpler:
+    """Keras numbers the rows and the columns of a causal mask by summing ones."""
+    ones, axis = op.inputs[0].op, tf.get_static_value(op.inputs[1])
+    if ones.type != "Fill" or axis is None:
+        return None
+    dims = op.inputs[0].shape.as_list()
+    thin = [dim if index == axis % len(dims) else 1 for index, dim in enumerate(dims)]
+    options = {name: op.get_attr(name) for name in ("exclusive", "reverse")}
+    return [tf.broadcast_to(tf.cumsum(tf.fill(thin, ones.inputs[1]), axis, **options), dims)]
+
+
+def _band(op: tf.Operation) -> Simpler:
+    kept, (below, above) = op.inputs[0], map(tf.get_static_value, op.inputs[1:])
+    if below is None or above is None:
+        return None
+    rows, columns = (np.arange(length, dtype="int32") for length in kept.shape[-2:])
+    for width, near, far in ((below, rows[:, None], columns), (above, columns, rows[:, None])):
+        if width >= 0:
+            kept = tf.where(tf.less_equal(near - int(width), far), kept, tf.zeros([], kept.dtype))
+    return [kept]
+
+
+# For ops whose inputs are numbers with known shapes.
+SIMPLER: dict[str, Callable[[Any], Simpler]] = {
+    "Cumsum": _running_sums,
+    "MatrixBandPart": _band,
+    "OnesLike": _filled(tf.ones),
+    "Shape": _from_shape(tf.constant),
+    "ShapeN": _from_shape(tf.constant),
+    "Size": _from_shape(lambda dims, dtype: tf.constant(math.prod(dims), dtype)),
+    "ZerosLike": _filled(tf.zeros),
+}

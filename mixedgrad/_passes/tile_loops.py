@@ -1,0 +1,138 @@
+"""Tracing a `TileLoop`: a loop whose turns run its ops on one slice each."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mixedgrad._dtypes import cast, widen
+from mixedgrad._passes.form import Instruction, Tile, TileLoop, Value
+from mixedgrad._record.evaluator import evaluate
+from mixedgrad._rules import Dropped, Node
+from mixedgrad._rules.example_axis import Place, folded
+from mixedgrad._rules.slicing import Window
+from mixedgrad._shapes import as_vector
+from mixedgrad._tf import graphs, xla
+from mixedgrad._vectorize.chunks import written
+
+_LARGEST_CONSTANT = 64
+
+
+def _around(value: Value, place: Place) -> tuple[int, int]:
+    """How many of its elements' positions come before the sliced one, and how many after."""
+    dims: Any = value.dims
+    before, after = dims[: place.axis], dims[place.axis + 1 :]
+    return math.prod(before) * place.cycles, math.prod(after) * place.run
+
+
+def _sliced_dims(value: Value, place: Place | None, count: int) -> list[int]:
+    dims: Any = list(value.dims or ())
+    if place is not None:
+        dims[place.axis] = place.cycles * count * place.run
+    return dims
+
+
+def _run(node: Node, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+    (slicing, window), dims = node.attrs, node.outputs[0].dims
+    if slicing.windowed is not None:
+        return [slicing.windowed(node, inputs, window)]
+    if slicing.reshapes:
+        return [tf.reshape(inputs[0], as_vector(dims))]
+    if slicing.sizes is not None:
+        inputs[slicing.sizes] = tf.constant(dims, inputs[slicing.sizes].dtype)
+    return graphs.copy_op(node.op, inputs)
+
+
+def _written(total: tf.Tensor, part: tf.Tensor, start: Any) -> tf.Tensor:
+    """XLA's own op does this fastest. It has no gradient, which a tile loop never needs."""
+    if not graphs.under_xla():
+        return written(total, part, start, part.shape[1])
+    return tf.ensure_shape(xla.written_into(total, part, tf.stack([0, start, 0])), total.shape)
+
+
+def _neutral(combine: str, dtype: tf.DType) -> Any:
+    if combine in ("Maximum", "Minimum"):
+        low, high = (-math.inf, math.inf) if dtype.is_floating else (dtype.min, dtype.max)
+        return low if combine == "Maximum" else high
+    return combine == "LogicalAnd" if dtype == tf.bool else 0
+
+
+class _Tracer:
+    def __init__(
+        self, loop: TileLoop, ops: Mapping[Instruction, tf.Operation], given: Mapping[Value, Any]
+    ) -> None:
+        self._loop, self._ops, self._given = loop, ops, given
+
+    def _node(self, tile: Tile, start: Any, count: int) -> Node:
+        """Its keys are pairs of a value and a place. Only a tile that reduces has its own."""
+        op: Any = tile.op
+        made: Any = [(y, tile.place or tile) for y in op.outputs]
+        read: Any = list(zip(op.inputs, tile.inputs, strict=True))
+        shapes = [Dropped(_sliced_dims(y, tile.place, count), y.dtype) for y in op.outputs]
+        place: Any = tile.place or tile.inputs[0]
+        window = Window(place, start, count, self._loop.length)
+        traced = self._ops[op]
+        return Node(op.type, read, made, traced.inputs, shapes, (op.entry.slicing, window), traced)
+
+    def _slice(self, start: Any, count: int, key: tuple[Value, Place | None]) -> tf.Tensor:
+        value, place = key
+        tensor = self._given[value]
+        if place is None:  # XLA needs axes as constants, which a loop's inputs may not stay.
+            is_small = value.is_sized and math.prod(value.dims) <= _LARGEST_CONSTANT  # type: ignore[arg-type]
+            known = folded(tensor) if is_small and value.dtype.is_integer else None
+            return tensor if known is None else tf.constant(known, value.dtype)
+        before, after = _around(value, place)
+        whole = tf.reshape(tensor, [before, self._loop.length, after])
+        part = tf.slice(whole, [0, start, 0], [before, count, after])
+        return tf.reshape(part, _sliced_dims(value, place, count))
+
+    def _turn(self, start: Any, count: int, totals: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        outside: Callable[..., Any] = functools.cache(functools.partial(self._slice, start, count))
+        nodes = [self._node(tile, start, count) for tile in self._loop.body]
+        values: Any = evaluate(nodes, {}, _run, outside=lambda key, _: outside(key))
+        updated = []
+        for (value, tile), total in zip(self._loop.results.items(), totals, strict=True):
+            part, combine = values[value, tile.place or tile], tile.op.entry.slicing.combine
+            if tile.place is not None:
+                part = tf.reshape(part, [total.shape[0], count, total.shape[2]])
+                updated.append(_written(total, part, start))
+            elif combine == "Mean":
+                updated.append(total + widen(part) * (count / self._loop.length))
+            else:
+                updated.append(getattr(tf.raw_ops, combine)(x=total, y=widen(part)))
+        return updated
+
+    def _empty(self, value: Value, tile: Tile) -> tf.Tensor:
+        if tile.place is not None:
+            before, after = _around(value, tile.place)
+            return tf.zeros([before, self._loop.length, after], value.dtype)
+        neutral = _neutral(tile.op.entry.slicing.combine, value.dtype)
+        return tf.fill(as_vector(value.dims), widen(tf.constant(neutral, value.dtype)))
+
+    def results(self) -> list[tf.Tensor]:
+        loop = self._loop
+        turns, rest = divmod(loop.length, loop.size)
+        _, totals = tf.while_loop(
+            lambda turn, _: turn < turns,
+            lambda turn, totals: (turn + 1, self._turn(turn * loop.size, loop.size, totals)),
+            (0, [self._empty(*each) for each in loop.results.items()]),
+            parallel_iterations=1,
+        )
+        if rest:
+            with tf.control_dependencies(totals):
+                totals = self._turn(turns * loop.size, rest, totals)
+        pairs = zip(loop.results, totals, strict=True)
+        return [tf.reshape(cast(total, y.dtype), as_vector(y.dims)) for y, total in pairs]
+
+
+def traced(
+    loop: TileLoop, ops: Mapping[Instruction, tf.Operation], given: Mapping[Value, tf.Tensor]
+) -> list[tf.Tensor]:
+    """The loop's results, from one call, so that a later pass sees it as one op."""
+
+    def tiles() -> list[tf.Tensor]:
+        return _Tracer(loop, ops, given).results()
+
+    return tf.function(tiles, autograph=False).get_concrete_function()()
