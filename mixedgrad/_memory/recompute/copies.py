@@ -1,26 +1,27 @@
 """Making a traced backward pass read copies of the forward pass's results."""
 
 import collections
-from collections.abc import Callable, Container, Iterable, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 
 from mixedgrad._memory.recompute.gates import Gates
-from mixedgrad._passes.form import Instruction, Stage, Value
+from mixedgrad._passes.form import Gradient, Instruction, Stage, Value
 from mixedgrad._passes.program import Program
 from mixedgrad._upstream import upstream
 
 
 def read_copies(
-    program: Program, stages: Sequence[Stage], ops_for: Callable[[Stage], Container[Instruction]]
+    program: Program, gradient: Gradient, ops_for: Callable[[Stage], Container[Instruction]]
 ) -> None:
     """Each stage reads copies of `ops_for(stage)`. An op is copied once, when first needed."""
     copies: dict[Value, Value] = {}
-    gates = Gates(program, stages)
+    gates = Gates(program, gradient)
     again: Container[Instruction] = ()
 
     def uncopied(values: Iterable[Value]) -> list[Instruction]:
         return [x.maker for x in values if x.maker in again and x not in copies]
 
-    for stage in stages:
+    for stage in gradient.stages:
         if ops_for(stage) is not again:
             gates.start_afresh()
             again = ops_for(stage)
@@ -49,3 +50,28 @@ def _select_again(program: Program, stage: Stage, copies: dict[Value, Value]) ->
         if value.maker is origin:
             program.redirect(op, index, own.outputs[value.index])
     return [own]
+
+
+def on_paper(
+    ops: Sequence[Instruction], gradient: Gradient, again: Collection[Instruction]
+) -> list[Instruction]:
+    """The ops that `read_copies` would leave. Only their inputs and outputs are to be read."""
+    backward = {op for stage in gradient.stages for op in stage.ops if not op.entry.shape_only}
+    makers = {y: op for op in again for y in op.outputs}
+    copies: dict[Value, Value] = {}
+    listed = []
+
+    def uncopied(op: Instruction) -> list[Instruction]:
+        return [makers[x] for x in op.inputs if x in makers and x not in copies]
+
+    def redirected(op: Instruction) -> Instruction:
+        return dataclasses.replace(op, inputs=[copies.get(x, x) for x in op.inputs])
+
+    for op in ops:
+        for needed in upstream(uncopied(op), uncopied) if op in backward else ():
+            listed.append(copy := redirected(needed))
+            copy.outputs = [dataclasses.replace(y) for y in needed.outputs]
+            copies.update(zip(needed.outputs, copy.outputs, strict=True))
+        is_changed = op in backward and not copies.keys().isdisjoint(op.inputs)
+        listed.append(redirected(op) if is_changed else op)
+    return listed

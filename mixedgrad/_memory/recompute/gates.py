@@ -3,7 +3,7 @@
 from collections.abc import Collection, Container, Sequence
 
 from mixedgrad._dtypes import is_data
-from mixedgrad._passes.form import Instruction, Stage, Value
+from mixedgrad._passes.form import Gradient, Instruction, Stage, Value
 from mixedgrad._passes.program import Program
 from mixedgrad._rules import Rerun
 
@@ -14,7 +14,8 @@ _MOST_USES = 3
 class Gates:
     """Follows the stages in order, and knows the gate: the cotangent that a copy waits for."""
 
-    def __init__(self, program: Program, stages: Sequence[Stage]) -> None:
+    def __init__(self, program: Program, gradient: Gradient) -> None:
+        stages, self._walker = gradient.stages, gradient.walker
         self._program, self._weight_sums = program, _weight_sums(stages)
         self._finished: list[Value] = []
         self._since: list[Stage] = []  # From the stage whose cotangent is the gate.
@@ -49,7 +50,8 @@ class Gates:
         if self._gate is None:
             return {}
         starts = _starting_points(ops, copied)
-        (*values, passed), added = self._program.held_back([*starts, self._gate], self._finished)
+        held = [*starts, self._gate]
+        (*values, passed), added = self._program.held_back(held, self._finished, self._walker)
         # XLA takes out of a barrier what nothing reads behind it.
         for op, index, value in [read for stage in self._since for read in stage.reads()]:
             if value is self._gate:
@@ -73,7 +75,7 @@ def delay_draws(program: Program, forward: Sequence[Instruction]) -> None:
 
 
 def _is_product(op: Instruction) -> bool:
-    return op.type == "XlaDotV2" or op.terms is not None
+    return op.terms is not None
 
 
 def _is_from_product(value: Value) -> bool:

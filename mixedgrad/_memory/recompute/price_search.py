@@ -20,7 +20,11 @@ class PriceSearch:
     def __init__(self, problem: Problem) -> None:
         self._problem, self._cuts = problem, Cuts(problem)
         self._allowed_at = functools.cache(self._worth_repeating)
-        self.usual = plan_of(problem, self._allowed_at(0))
+        self._least_found = 0.0
+
+    @functools.cached_property
+    def usual(self) -> RerunPlan:
+        return plan_of(self._problem, self._allowed_at(0))
 
     def _worth_repeating(self, index: int) -> np.ndarray:
         if math.isinf(_PRICES[index]):
@@ -29,14 +33,16 @@ class PriceSearch:
 
     def cheapest(self, budget: float) -> RerunPlan:
         """If no plan fits the budget, the cheapest of those with the lowest peak."""
-        plan = self._at_lowest_price(budget)
+        if budget == math.inf:
+            return plan_of(self._problem, np.zeros(len(self._problem.cost), bool))
+        plan = self.within(max(budget, self._least_found))
         if plan is None:
-            budget = self._least(budget)
-            plan = self._at_lowest_price(budget)
+            self._least_found = self._least(budget)
+            plan = self.within(self._least_found)
         assert plan is not None
         return plan
 
-    def _at_lowest_price(self, budget: float) -> RerunPlan | None:
+    def within(self, budget: float) -> RerunPlan | None:
         # A higher price frees more, but it may leave no checkpoint where one is needed.
         for index in range(len(_PRICES)):
             plan = within(self._problem, self._allowed_at(index), budget)

@@ -33,7 +33,7 @@ class Problem:
     last_read: list[int]
 
 
-def _stored_for_kernels(ops: Sequence[Instruction]) -> set[Value]:
+def stored_for_kernels(ops: Sequence[Instruction]) -> set[Value]:
     """The values that XLA has to write out, because an op that it doesn't fuse reads them."""
     stored: set[Value] = set()
     for op in reversed(ops):
@@ -44,12 +44,15 @@ def _stored_for_kernels(ops: Sequence[Instruction]) -> set[Value]:
     return stored
 
 
-def _cost(op: Instruction, sizes: Sizes, stored: Container[Value] | None) -> float:
-    if op.entry.rerun is Rerun.VIEW:
-        return 0
+def cost_of(op: Instruction, sizes: Sizes, stored: Container[Value] | None) -> float:
+    """The op's time. Under XLA, only the `stored` values are written to memory."""
+    if op.loop is not None or op.entry.rerun is Rerun.VIEW:
+        return op.loop.time if op.loop else 0
     read, written = (sum(map(sizes.bytes, each)) for each in (op.inputs, op.outputs))
     if op.entry.rerun is Rerun.FUSED and stored is not None:
-        if max(map(sizes.elements, op.inputs)) > 4 * sum(map(sizes.elements, op.outputs)):
+        if max(map(sizes.elements, op.inputs), default=0) > 4 * sum(
+            map(sizes.elements, op.outputs)
+        ):
             return read / 2  # A reduction, which often shares its pass with another.
         return 2 * written * any(y in stored for y in op.outputs)
     if op.terms is None:
@@ -66,11 +69,11 @@ def is_eligible(gradient: Gradient, op: Instruction) -> bool:
 def problem_of(program: Program, gradient: Gradient) -> Problem:
     forward, sizes, problem = gradient.forward, Sizes(), Problem([], [], [], [], [], [], [], [])
     everything = [*forward, *(op for stage in gradient.stages for op in stage.ops)]
-    stored = _stored_for_kernels(everything) if program.under_xla else None
+    stored = stored_for_kernels(everything) if program.under_xla else None
     numbers: dict[Value, int] = {}
     for position, op in enumerate(forward):
         sizes.follow(op)
-        cost = _cost(op, sizes, stored) if is_eligible(gradient, op) else None
+        cost = cost_of(op, sizes, stored) if is_eligible(gradient, op) else None
         problem.cost.append(cost)
         problem.inputs.append([numbers[x] for x in op.inputs if x in numbers])
         problem.outputs.append([])

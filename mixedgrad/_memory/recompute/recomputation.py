@@ -6,35 +6,39 @@ from collections.abc import Callable, Container, Sequence
 
 from mixedgrad._memory.recompute.copies import read_copies
 from mixedgrad._memory.recompute.gates import delay_draws
-from mixedgrad._memory.recompute.plans import RerunPlan
 from mixedgrad._memory.recompute.price_search import PriceSearch
-from mixedgrad._memory.recompute.problem import Problem, is_eligible, problem_of
+from mixedgrad._memory.recompute.problem import is_eligible, problem_of
 from mixedgrad._notices import warn_once
 from mixedgrad._passes.form import Gradient, Instruction, Stage
 from mixedgrad._passes.program import Program
 
 
-def recompute(share: float, program: Program, gradient: Gradient) -> None:
+def recompute(program: Program, gradient: Gradient) -> None:
     for group in _innermost_first(gradient.checkpoints):
-        read_copies(program, gradient.stages, _own_checkpoint(program, gradient, group))
-    if share < 1:
-        plan = _plan(problem_of(program, gradient), share)
-        again = set(itertools.compress(gradient.forward, plan.again))
-        read_copies(program, gradient.stages, lambda _: again)
+        read_copies(program, gradient, _own_checkpoint(program, gradient, group))
+    again = _for_its_share(program, gradient) if gradient.again is None else gradient.again
+    if again:
+        read_copies(program, gradient, lambda _: again)
         if gradient.walker.options.is_for_cpu and program.under_xla:
             delay_draws(program, gradient.forward)
 
 
-def _plan(problem: Problem, share: float) -> RerunPlan:
-    search = PriceSearch(problem)
-    plan = search.cheapest(share * search.usual.peak)
-    if plan.peak > share * search.usual.peak:
-        least = math.ceil(100 * plan.peak / search.usual.peak) / 100
+def _for_its_share(program: Program, gradient: Gradient) -> set[Instruction]:
+    if gradient.share == 1:
+        return set()
+    search = PriceSearch(problem_of(program, gradient))
+    plan = search.cheapest(gradient.share * search.usual.peak)
+    warn_if_above(gradient.share, plan.peak, search.usual.peak)
+    return set(itertools.compress(gradient.forward, plan.again))
+
+
+def warn_if_above(share: float, kept: float, usual: float) -> None:
+    if kept > share * usual:
         warn_once(
-            f"activation_memory={share:g} can't be reached in this step. It keeps {least:.2f} of "
-            "its activations, the least that it can. To use less memory, lower the batch size."
+            f"activation_memory={share:g} can't be reached in this step. It keeps "
+            f"{math.ceil(100 * kept / usual) / 100:.2f} of its activations, the least that it can. "
+            "To use less memory, lower the batch size."
         )
-    return plan
 
 
 def _innermost_first(checkpoints: Sequence[range]) -> list[list[range]]:

@@ -1,0 +1,91 @@
+"""Estimating the most memory that some ops hold at once, from their order and their sizes."""
+
+import collections
+from collections.abc import Collection, Container, Iterator, Sequence
+from typing import NamedTuple
+
+from mixedgrad._passes.form import Instruction, Value
+from mixedgrad._passes.sizes import Sizes
+from mixedgrad._rules import Rerun
+
+# XLA runs these by themselves, as it does products and loops, so their operands are in memory.
+_UNFUSED = ("Cumsum", "MaxPool", "Resize", "Sort", "Stateless", "TopK", "XlaOptimizationBarrier")
+
+
+class Peak(NamedTuple):
+    bytes: float
+    values: dict[Value, float]  # Those in memory then, with their bytes, or their slices'.
+
+
+def _runs_alone(op: Instruction) -> bool:
+    is_product = op.terms is not None
+    return is_product or op.has_body or op.has_effects or op.type.startswith(_UNFUSED)
+
+
+def _with_buffers(ops: Sequence[Instruction], sizes: Sizes) -> Iterator[Value]:
+    """The values that XLA writes to memory. It computes the others where they are read."""
+    readers: dict[Value, set[Instruction]] = collections.defaultdict(set)
+    for op in reversed(ops):
+        if op.entry.rerun is Rerun.VIEW:
+            for x, y in zip(op.inputs, op.outputs, strict=False):
+                readers[x] |= readers[y]
+            continue
+        largest = max(op.inputs, key=sizes.elements, default=None)
+        for y in op.outputs:
+            reduces = largest is not None and sizes.elements(y) < sizes.elements(largest)
+            # It repeats a cast to a wider dtype, or a broadcast, for each reader.
+            is_shared = len(readers[y]) > 1 and largest and sizes.bytes(y) <= sizes.bytes(largest)
+            if _runs_alone(op) or reduces or is_shared or any(map(_runs_alone, readers[y])):
+                yield y
+        for x in () if op.entry.shape_only else op.inputs:
+            readers[x].add(op)
+
+
+def peak_of(
+    ops: Sequence[Instruction],
+    sizes: Sizes,
+    *,
+    under_xla: bool,
+    free: Collection[Value] = (),
+    reading_nothing: Container[Instruction] = (),
+    kept: Container[Value] = (),
+) -> Peak:
+    """`free` values take no memory. The ops in `reading_nothing` don't keep `kept` ones alive."""
+    stored = set(_with_buffers(ops, sizes)) if under_xla else None
+    buffers: dict[Value, Collection[Value]] = {}  # What a value is computed from when it is read.
+    last_use: dict[Value, int] = {}
+    for position, op in enumerate(ops):
+        read = {each for x in op.inputs for each in buffers.get(x, ())}
+        read = set() if op.entry.shape_only else read
+        for each in read:
+            if not (op in reading_nothing and each in kept):
+                last_use[each] = position
+        for y in op.outputs:
+            if op.entry.rerun is Rerun.VIEW:
+                buffers[y] = buffers.get(op.inputs[y.index], ())
+            elif stored is not None and y not in stored:
+                buffers[y] = read
+            elif not (y.is_given or y in free):
+                buffers[y], last_use[y] = (y,), position
+    ending = collections.defaultdict(list)
+    for value, position in last_use.items():
+        ending[position].append(value)
+    alive: dict[Value, float] = {}
+    total, peak = 0.0, Peak(0, {})
+    for position, op in enumerate(ops):
+        made = {y: sizes.bytes(y) for y in op.outputs if y in last_use}
+        # An elementwise op writes over an input that nothing else will read.
+        reused = [] if _runs_alone(op) else [alive.get(x, 0) for x in ending[position]]
+        alive |= made
+        total += sum(made.values())
+        now = total + (op.loop.peak if op.loop else 0) - sum({*made.values()} & {*reused})
+        if now > peak.bytes:
+            peak = Peak(now, alive | (op.loop.slices if op.loop else {}))
+        total -= sum(alive.pop(each) for each in ending[position])
+    return peak
+
+
+def described(value: Value) -> str:
+    layer = value.maker.layer
+    place = "" if layer is None else f" in layer '{layer.path or layer.name}'"
+    return f"a tensor of {value.dtype.name} with shape {value.dims}, from {value.maker.type}{place}"

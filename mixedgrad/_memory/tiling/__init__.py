@@ -1,0 +1,4 @@
+"""Tiling: running the ops around a large tensor slice by slice, so that it never exists whole.
+
+Start at `grouping.py`, which finds the loops. `layout.py` puts them in a step.
+"""
