@@ -12,6 +12,7 @@ from mixedgrad._derivative_losses.derivatives import derivatives
 from mixedgrad._derivative_losses.partials import partials
 from mixedgrad._diagnose.diagnose import diagnose
 from mixedgrad._functional.check import check_gradients
+from mixedgrad._functional.compiling import function
 from mixedgrad._functional.host_call import host_call
 from mixedgrad._functional.transforms import (
     grad,
@@ -40,6 +41,7 @@ __all__ = [
     "check_gradients",
     "derivatives",
     "diagnose",
+    "function",
     "grad",
     "hessian",
     "host_call",

@@ -24,6 +24,7 @@ SIGNATURES = {
     "check_gradients": "(f, args, *, order=2)",
     "derivatives": "(f, x, kind='jacobian', *, features=None, samples=None, seed=None, max_bytes=None, has_aux=False)",
     "diagnose": "(model, x, y=None, *, sample_weight=None, kernels='auto')",
+    "function": "(f, *, jit_compile=None, **options)",
     "grad": "(f, argnums=0, *, has_aux=False)",
     "hessian": "(f, argnums=0, *, mode='auto', max_bytes=None)",
     "host_call": "(fn, *args, result_spec, vjp=None)",

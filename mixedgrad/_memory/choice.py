@@ -1,22 +1,54 @@
-"""Which passes a tape asks for, to save memory."""
+"""Which passes a tape or a step asks for, to save memory."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
+from mixedgrad._memory.budgets import bytes_in
+from mixedgrad._memory.planner import StepPlan, plan_for
 from mixedgrad._memory.recompute.recomputation import recompute
 from mixedgrad._notices import warn_once
-from mixedgrad._passes.pipeline import Pass
+from mixedgrad._passes.form import Gradient, Value
+from mixedgrad._passes.pipeline import PassRequest, StepPass, has_step_pass
+from mixedgrad._passes.program import Program
+from mixedgrad._record import recorder
 from mixedgrad._record.record import Record
+from mixedgrad._scoped import Scoped
 from mixedgrad._tf import graphs
 
+# If there is one, each step is planned, whatever its options, and it is given the plan.
+LISTENER = Scoped[Callable[[StepPlan], None] | None](None)
+# Whether the step is for batches that are known to need neither tiles nor a budget's plan.
+HAS_ROOM = Scoped(False)
 
-def passes_for(record: Record, share: float) -> list[Pass]:
+
+def request_for(record: Record, share: float) -> PassRequest | None:
     if tf.executing_eagerly() and share < 1:
         warn_once(
             "activation_memory needs a graph: an eager tape keeps every activation. Run the step "
             "in tf.function or in fit without run_eagerly, or mark blocks with keras.remat."
         )
     if tf.executing_eagerly() or graphs.will_be_vectorized():
-        return []
-    return [functools.partial(recompute, share)] if share < 1 or record.checkpoints() else []
+        return None
+    # A gradient that another tape records is part of that one's forward pass.
+    is_planned = has_step_pass() and not recorder.others_are_recording(record)
+    is_wanted = share < 1 or is_planned or record.checkpoints()
+    return PassRequest(record, [recompute], share) if is_wanted else None
+
+
+def step_pass_for(budget: Any, share: float) -> StepPass | None:
+    if budget is not None and tf.executing_eagerly():
+        warn_once("memory_budget needs a graph, so an eager step ignores it. Turn run_eagerly off.")
+    is_wanted = budget is not None or share < 1 or LISTENER.value is not None
+    return functools.partial(_fit_in, budget) if is_wanted and not HAS_ROOM.value else None
+
+
+def _fit_in(
+    budget: Any, program: Program, gradients: list[Gradient], results: list[Value]
+) -> list[Gradient]:
+    plan = plan_for(program, gradients, results, bytes_in(budget, program.device))
+    if LISTENER.value is not None:
+        LISTENER.value(plan)
+    return plan.gradients

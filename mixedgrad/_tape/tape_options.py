@@ -7,10 +7,13 @@ from typing import Any, ParamSpec
 
 from mixedgrad._checks import is_number, require, require_flags
 from mixedgrad._half_kernels.kernel_choice import KERNELS
+from mixedgrad._memory import budgets
+from mixedgrad._memory.choice import step_pass_for
+from mixedgrad._passes.pipeline import whole_step
 from mixedgrad._scoped import Scoped
 
 TapeOptions = Mapping[str, Any]
-_NAMES = ("activation_memory", "check_numerics", "kernels", "rescale")
+_NAMES = ("activation_memory", "check_numerics", "kernels", "memory_budget", "rescale")
 OPTIMIZERS_NAMES = (
     *("initial_scale", "dynamic_growth_steps", "dynamic", "min_scale", "max_scale", "hysteresis"),
     *("max_consecutive_skips", "spike_factor", "master_weights"),
@@ -32,10 +35,11 @@ def require_valid(options: TapeOptions) -> None:
         )
     if unknown:
         raise TypeError(
-            f"Options must be keyword options of GradientTape: {', '.join(_NAMES)}. "
-            f"Received: {', '.join(unknown)}."
+            "Options must be keyword options of GradientTape, or memory_budget: "
+            f"{', '.join(_NAMES)}. Received: {', '.join(unknown)}."
         )
     require_flags(**{name: options.get(name) for name in ("check_numerics", "rescale")})
+    budgets.require_valid(options.get("memory_budget"))
     kernels = options.get("kernels", "auto")
     is_known = isinstance(kernels, str) and kernels in KERNELS
     require(is_known, f"be one of {KERNELS}", kernels=kernels)
@@ -49,9 +53,21 @@ def by_default(options: TapeOptions) -> contextlib.AbstractContextManager[TapeOp
     return _of_this_step.set({**_of_this_step.value, **options})
 
 
+def in_force() -> TapeOptions:
+    return {**installed, **_of_this_step.value}
+
+
+def planned(step: Callable[[], Any]) -> Any:
+    """Calls a whole step, and runs the passes that the options in force ask for."""
+    options = in_force()
+    budget, share = options.get("memory_budget"), options.get("activation_memory", 1)
+    return whole_step(step, step_pass_for(budget, share))
+
+
 def with_defaults(constructor: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
     @functools.wraps(constructor)
     def construct(*args: Any, **kwargs: Any) -> None:
-        constructor(*args, **{**installed, **_of_this_step.value, **kwargs})
+        defaults = {name: each for name, each in in_force().items() if name != "memory_budget"}
+        constructor(*args, **defaults | kwargs)
 
     return construct

@@ -4,6 +4,8 @@ import re
 
 import tensorflow as tf
 
+from mixedgrad._tf import graphs
+
 SHAPES = ("Shape", "ShapeN", "Size", "Rank")
 
 
@@ -36,3 +38,26 @@ def compiled_products(function, *args):
     compiled = tf.function(function, jit_compile=True, autograph=False)
     text = compiled.experimental_get_compiler_ir(*args)(stage="optimized_hlo")
     return len(re.findall(r" dot\(", text))
+
+
+def live_ops(graph):
+    """Those that its results or its effects need, with the ops of their bodies."""
+    seen, pending = set(), [y.op for y in graph.outputs] + list(graph.control_outputs)
+    while pending:
+        op = pending.pop()
+        if op not in seen:
+            seen.add(op)
+            pending += [x.op for x in op.inputs] + list(op.control_inputs)
+            yield op
+            for inner in graphs.inner_graphs(op) if op.type in graphs.CONTAINERS else ():
+                yield from live_ops(inner)
+
+
+def largest(graph):
+    """The most elements in any tensor that a traced function computes."""
+    made = (op for op in live_ops(graph) if op.type not in ("Const", "Placeholder"))
+    return max(y.shape.num_elements() or 0 for op in made for y in op.outputs)
+
+
+def loops_in(graph):
+    return sum(op.type in graphs.LOOPS for op in live_ops(graph))

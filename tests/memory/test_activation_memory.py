@@ -15,6 +15,7 @@ from keras import layers
 import mixedgrad as mg
 from mixedgrad._memory.recompute.plans import plan_of
 from mixedgrad._memory.recompute.price_search import PriceSearch
+from mixedgrad._passes import program
 from mixedgrad._tf import rewiring
 from tests.memory import reading
 from tests.support import STOCK_TAPE, assert_close, gradient, mlp, normal, relative_error, values
@@ -41,9 +42,10 @@ def recomputed(step, x, op_type="MatMul"):
 
 @pytest.fixture
 def copies(monkeypatch):
-    """Gets each op that is made to run a second time."""
+    """Gets each op that is made to run a second time. Nothing is tiled instead."""
     made, clone = [], rewiring.clone
     monkeypatch.setattr(rewiring, "clone", lambda *args: made.append(clone(*args)) or made[-1])
+    monkeypatch.setattr(program, "_can_be_sliced", lambda _: False)
     return made
 
 
