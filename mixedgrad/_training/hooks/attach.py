@@ -42,6 +42,10 @@ def _is_attached(model: keras.Model) -> bool:
     return isinstance(vars(model).get("compile"), _Hooked)
 
 
+def _forget_functions(model: keras.Model) -> None:
+    model.train_function = model.test_function = model.predict_function = None
+
+
 def attach(model: _Model, **options: Any) -> _Model:
     """Makes `model` train on mixedgrad, and returns it.
 
@@ -65,10 +69,11 @@ def attach(model: _Model, **options: Any) -> _Model:
         keras_internals.set_untracked(model, name, _Hooked(model, name))
     compile_hooks.set_tape_options(model, options)
     wrapping.bring_optimizer(model)
-    model.train_function = model.test_function = None
+    _forget_functions(model)
     return model
 
 
+_RUNS_STEPS = ("evaluate", "make_predict_function", "make_train_function")
 _installed: list[contextlib.ExitStack] = []
 _traced_while_installed: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
@@ -79,9 +84,9 @@ def _for_every_model(name: str) -> Callable[[Any], Any]:
         def method(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
             if _is_attached(model):
                 return original(model, *args, **kwargs)
-            if name == "make_train_function" and model not in _traced_while_installed:
+            if name in _RUNS_STEPS and model not in _traced_while_installed:
                 _traced_while_installed.add(model)
-                model.train_function = None
+                _forget_functions(model)
             return model_hooks.HOOKS[name](
                 functools.partial(original, model), model, *args, **kwargs
             )
@@ -99,7 +104,7 @@ def _set_options(options: tape_options.TapeOptions) -> None:
 
 def _forget_traces() -> None:
     for model in _traced_while_installed:
-        model.train_function = None
+        _forget_functions(model)
     _traced_while_installed.clear()
 
 

@@ -1,18 +1,23 @@
 """Hooks on the methods that compile a model and make its step functions."""
 
+import contextlib
 import functools
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from mixedgrad._memory import choice
 from mixedgrad._memory.checkpoints import takeover
 from mixedgrad._notices import warn_once
 from mixedgrad._tape import tape_options
 from mixedgrad._tf import keras_internals
 from mixedgrad._tf.patches import Method
-from mixedgrad._training.hooks import compiled_replicas, step
+from mixedgrad._tf.runtime import converted, unconverted
+from mixedgrad._training.hooks import by_shape, compiled_replicas, step
 from mixedgrad._training.optimizer.wrapping import bring_optimizer
+
+_WITHOUT_A_PLAN = functools.partial(choice.HAS_ROOM.set, True)
 
 
 def on_compile(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
@@ -54,19 +59,67 @@ def _make_function(
     training = step_function == model.train_step
     if training and getattr(model, "_mixedgrad_compiles_replicas", False) and not model.run_eagerly:
         step_function = functools.partial(compiled_replicas.train_step, model)
-    inner = step.on_our_tape(model, step_function) if training else step_function
+    inner = step.on_our_tape(model, step_function) if training else _planned(step_function)
 
+    def make(around: by_shape.Around) -> step.StepFunction:
+        run = _with_options(model, inner, around)
+        if _on_several_workers(model):
+            # Keras averages the workers' logs over an axis 0, which scalars don't have.
+            return original(lambda data: tf.nest.map_structure(_with_leading_axis, run(data)))
+        return original(run)
+
+    if _needs_shapes(model, training=training):
+        return by_shape.on_iterators(model, make)
+    return make(contextlib.nullcontext if training else _WITHOUT_A_PLAN)
+
+
+def options_of(model: keras.Model) -> tape_options.TapeOptions:
+    return tape_options.installed | dict(getattr(model, "_mixedgrad_options", ()))
+
+
+def _needs_shapes(model: keras.Model, *, training: bool) -> bool:
+    options = options_of(model)
+    has_share = training and options.get("activation_memory", 1) < 1
+    return options.get("memory_budget") is not None or has_share
+
+
+def _planned(step_function: step.StepFunction) -> step.StepFunction:
+    return unconverted(lambda data: tape_options.planned(lambda: converted(step_function)(data)))
+
+
+def _with_options(
+    model: keras.Model, inner: step.StepFunction, around: by_shape.Around
+) -> step.StepFunction:
     def run(data: Any) -> Any:
         with (
             tape_options.by_default(dict(getattr(model, "_mixedgrad_options", ()))),
             takeover.WITHOUT_A_TAPE.here(),
+            around(),
         ):
             return inner(data)
 
-    if _on_several_workers(model):
-        # Keras averages the workers' logs over an axis 0, which scalars don't have.
-        return original(lambda data: tf.nest.map_structure(_with_leading_axis, run(data)))
-    return original(run)
+    return run
+
+
+def on_make_predict_function(original: Method, model: keras.Model, force: bool = False) -> Any:
+    is_made = model.predict_function is not None and not force
+    if is_made or not _needs_shapes(model, training=False):
+        return original(force)
+
+    def make(around: by_shape.Around) -> step.StepFunction:
+        original(True)
+        function, model.predict_function = model.predict_function, whole
+        run = _with_options(model, _planned(model.predict_step), around)
+
+        def with_a_plan(batches: Any) -> Any:
+            with keras_internals.shadowed(model, "predict_step", run):
+                return function(batches)
+
+        return with_a_plan
+
+    whole = None
+    whole = model.predict_function = by_shape.on_lists(make)
+    return whole
 
 
 def _with_leading_axis(value: Any) -> tf.Tensor:

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from mixedgrad._notices import warn_once
-from mixedgrad._passes.pipeline import whole_step
+from mixedgrad._tape import tape_options
 from mixedgrad._tf import keras_internals
 from mixedgrad._training.optimizer import wrapping
 
@@ -37,8 +37,8 @@ def train_step(model: keras.Model, data: Any) -> Any:
         def keep(pairs: Iterable[tuple[Any, Any]]) -> None:
             gradients[:], variables[:] = zip(*pairs, strict=True)
 
-        with whole_step(), keras_internals.shadowed(optimizer, "apply_gradients", keep):
-            return model.train_step(data), gradients
+        with keras_internals.shadowed(optimizer, "apply_gradients", keep):
+            return tape_options.planned(lambda: (model.train_step(data), gradients))
 
     try:
         logs, gradients = tf.function(passes, jit_compile=True, autograph=False)(data)

@@ -22,6 +22,7 @@ HOOKS: dict[str, Any] = {
     "_aggregate_additional_loss": _aggregate_additional_loss,
     "compile": compile_hooks.on_compile,
     "make_train_function": compile_hooks.on_make_train_function,
+    "make_predict_function": compile_hooks.on_make_predict_function,
     "_make_function": compile_hooks.on_make_function,
     "_maybe_symbolic_build": compile_hooks.on_maybe_symbolic_build,
     "_get_metrics_result_or_logs": loop_hooks.on_get_metrics_result_or_logs,

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mixedgrad._passes.pipeline import whole_step
 from mixedgrad._scoped import Scoped
+from mixedgrad._tape import tape_options
 from mixedgrad._tf import graphs, keras_internals
 from mixedgrad._tf.distribution import read
 from mixedgrad._tf.runtime import converted, unconverted
@@ -100,11 +100,9 @@ def on_our_tape(model: keras.Model, step: StepFunction) -> StepFunction:
     ledger.used, ledger.counting, ledger.logged = {}, [], ()
     body = graphs.undecorated(model, "train_step")
 
-    @unconverted
-    def train_step(data: Any) -> Any:
+    def guarded(data: Any) -> Any:
         run = step if body is None else converted(body)
         with (
-            whole_step(),
             rebinding.OUR_TAPE.here(),
             missing_gradients.explained(model),
             inventory.noting_writes(model),
@@ -112,6 +110,10 @@ def on_our_tape(model: keras.Model, step: StepFunction) -> StepFunction:
             if wrapping.is_guarded(model):
                 return _guarded(model, ledger, lambda: run(data))
             return run(data)
+
+    @unconverted
+    def train_step(data: Any) -> Any:
+        return tape_options.planned(lambda: guarded(data))
 
     return train_step if body is None else graphs.decorated_like(step, train_step)
 
