@@ -95,7 +95,10 @@ elementwise(
     taylor=expanded(lambda p: expansions.integrated(tf.sigmoid(p.x), _logistic_series(p.x))),
 )
 elementwise("Softsign", lambda p: 1 / tf.square(1 + tf.abs(p.x)), taylor=expanded(_softsign_series))
-elementwise("Tanh64", _tanh, saves=Saves.EVERYTHING, batching=None, taylor=expanded(_tanh_series))
+_ONLY_ON_TAPES: dict[str, Any] = {"batching": None, "slicing": None}  # No graph has such an op.
+elementwise(
+    "Tanh64", _tanh, saves=Saves.EVERYTHING, taylor=expanded(_tanh_series), **_ONLY_ON_TAPES
+)
 
 
 def _silu(p: Point) -> tf.Tensor:
@@ -117,7 +120,7 @@ elementwise(
     *(_silu, lambda p: tf.square(p.x) * sigmoid_slope(p.x * p.y)),
     curve=CurvePart([_silu], costly=True, value=lambda x, beta: x * tf.sigmoid(x * beta)),
     taylor=expanded(_silu_series),
-    batching=None,
+    **_ONLY_ON_TAPES,
 )
 
 

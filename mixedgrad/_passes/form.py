@@ -42,6 +42,7 @@ class Instruction:
         has_effects: Whether it, or an op in its body, may change a variable or other state.
         terms: For a product, the lengths of the axes that each of its sums runs over.
         loop: For a loop over tiles that a pass has made, what it runs.
+        follows: The ops that it comes after for their effects, or for its own.
     """
 
     type: str
@@ -53,10 +54,16 @@ class Instruction:
     loop: "TileLoop | None" = None
     inputs: list[Value] = dataclasses.field(default_factory=list, repr=False)
     outputs: list[Value] = dataclasses.field(default_factory=list, repr=False)
+    follows: list["Instruction"] = dataclasses.field(default_factory=list, repr=False)
 
     @property
     def entry(self) -> Entry:
         return entry_for(self.type)
+
+    @property
+    def earlier(self) -> list["Instruction"]:
+        """The ops that have to run before it."""
+        return [*self.follows, *(x.maker for x in self.inputs)]
 
     @property
     def variables(self) -> list[Value]:

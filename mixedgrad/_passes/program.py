@@ -21,7 +21,8 @@ from mixedgrad._upstream import upstream
 
 
 def _is_plain(value: Value) -> bool:
-    return value.is_sized and (value.dtype.is_numeric or value.dtype.is_bool)
+    dtype = value.dtype  # TensorFlow doesn't count float8 as numeric.
+    return value.is_sized and (dtype.is_numeric or dtype.is_floating or dtype.is_bool)
 
 
 def _can_be_sliced(op: Instruction) -> bool:
@@ -59,6 +60,18 @@ class Program:
         self._ops: dict[Instruction, tf.Operation] = {}
         self._instructions: dict[tf.Operation, Instruction] = {}
         self._read(self._graph.get_operations())
+        self._order_effects()
+
+    def _order_effects(self) -> None:
+        """As `tf.function` will: by each variable, and among the effects that have no variable."""
+        since: dict[Value | None, list[Instruction]] = {}  # The last write, and the later reads.
+        for op in self.instructions:
+            waited_for = map(self.instruction_of, self._ops[op].control_inputs)
+            op.follows += (each for each in waited_for if each.has_effects or not each.outputs)
+            for key in dict.fromkeys(op.variables) or dict.fromkeys([None] * op.has_effects):
+                users = since.setdefault(key, [])
+                op.follows += users if op.has_effects else [x for x in users[:1] if x.has_effects]
+                since[key] = [op] if op.has_effects else [*users, op]
 
     def _read(self, ops: Sequence[tf.Operation]) -> list[Instruction]:
         added = []
@@ -124,6 +137,14 @@ class Program:
         rewiring.redirect(self._ops[op], index, *self._tensors([value]))
         op.inputs[index] = value
 
+    def keep_only(self, ops: Sequence[Instruction]) -> None:
+        """Has each wait only for earlier ones of these. An op that is waited for still runs."""
+        before: set[tf.Operation] = set()
+        for op in map(self._ops.__getitem__, ops):
+            if not before.issuperset(op.control_inputs):
+                rewiring.wait_only_for(op, [each for each in op.control_inputs if each in before])
+            before.add(op)
+
     def held_back(
         self, values: Sequence[Value], after: Sequence[Value], walker: Walker
     ) -> tuple[list[Value], list[Instruction]]:
@@ -139,10 +160,8 @@ class Program:
         return self.value_of(tensor)
 
     def in_order(self) -> list[Instruction]:
-        """Each op after those that it reads."""
-        return list(
-            upstream(self.instructions[::-1], lambda op: (x.maker for x in op.inputs[::-1]))
-        )
+        """Each op after those that have to run before it."""
+        return list(upstream(self.instructions[::-1], lambda op: op.earlier[::-1]))
 
     def places_for(self, op: Instruction, place: Place) -> Places | None:
         """The slice of each input that gives this slice of the result, if there is one."""

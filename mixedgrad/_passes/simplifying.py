@@ -44,10 +44,22 @@ def _band(op: tf.Operation) -> Simpler:
     return [kept]
 
 
+def _with_diagonal(op: tf.Operation, diagonal: tf.Tensor, others: tf.Tensor) -> Simpler:
+    rows, columns = op.outputs[0].shape[-2:]
+    offset = tf.get_static_value(op.inputs[1 if op.type == "MatrixDiagV3" else 2])
+    if offset is None or np.any(offset) or rows is None or rows != columns:
+        return None
+    positions = np.arange(rows, dtype="int32")
+    return [tf.where(tf.equal(positions[:, None], positions), diagonal[..., None], others)]
+
+
 # For ops whose inputs are numbers with known shapes.
 SIMPLER: dict[str, Callable[[Any], Simpler]] = {
     "Cumsum": _running_sums,
+    "EnsureShape": lambda op: op.inputs,
     "MatrixBandPart": _band,
+    "MatrixDiagV3": lambda op: _with_diagonal(op, op.inputs[0], op.inputs[4]),
+    "MatrixSetDiagV3": lambda op: _with_diagonal(op, op.inputs[1], op.inputs[0]),
     "OnesLike": _filled(tf.ones),
     "Shape": _from_shape(tf.constant),
     "ShapeN": _from_shape(tf.constant),

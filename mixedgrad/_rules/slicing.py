@@ -126,7 +126,7 @@ def _labels(node: Node) -> list[list[Any]]:
 def _through_product(node: Node, index: int, place: Place) -> Place | None:
     *inputs, result = _labels(node)
     label = inputs[index][place.axis]
-    is_single = label in result and all(each.count(label) <= 1 for each in inputs)
+    is_single = result.count(label) == 1 and all(each.count(label) <= 1 for each in inputs)
     return place._replace(axis=result.index(label)) if is_single else None
 
 

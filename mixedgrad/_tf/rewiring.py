@@ -12,7 +12,7 @@ from mixedgrad._upstream import upstream
 private(
     "tensorflow",
     *("Operation._add_control_inputs", "Operation._set_device", "Operation._update_input"),
-    "Graph._create_op_internal",
+    *("Operation._remove_all_control_inputs", "Graph._create_op_internal"),
 )
 
 
@@ -44,6 +44,11 @@ def order_like(copy: tf.Operation, op: tf.Operation, writers: Sequence[tf.Operat
         copy._add_control_inputs([each for each in writers if each not in later])
     for writer in later:
         writer._add_control_inputs([copy])
+
+
+def wait_only_for(op: tf.Operation, others: Sequence[tf.Operation]) -> None:
+    op._remove_all_control_inputs()
+    op._add_control_inputs(others)
 
 
 def redirect(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:

@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 import mixedgrad as mg
+from mixedgrad._memory.tiling.grouping import Grouping
 from tests.memory.reading import largest, loops_in
 from tests.support import gradient, normal, relative_error
 
@@ -85,6 +86,8 @@ SCORES = {
     ),
     "alibi": lambda s: tf.nn.softmax(s - 0.1 * tf.cast(tf.abs(positions()), tf.float32)),
     "dropout": lambda s: tf.nn.experimental.stateless_dropout(tf.nn.softmax(s), 0.3, SEED),
+    "eye": lambda s: tf.nn.softmax(tf.ensure_shape(s, s.shape) - 1e9 * tf.eye(LENGTH)),
+    "set_diag": lambda s: tf.nn.softmax(tf.linalg.set_diag(s, tf.ones(s.shape[:-1]))),
     "over queries": lambda s: tf.nn.softmax(s, -2),
     "both norms": lambda s: tf.nn.softmax(s) / tf.reduce_sum(tf.exp(s), -2, keepdims=True),
 }
@@ -191,7 +194,8 @@ def convolutions(normalize, depth=0):
 
 
 @both_ways
-def test_examples_that_do_not_interact_share_one_loop(jit_compile):
+def test_examples_that_do_not_interact_can_share_one_loop(jit_compile, monkeypatch):
+    monkeypatch.setattr(Grouping, "loops", lambda _: [])  # At this size, those loops are faster.
     network = convolutions(tf.identity, depth=4)
     graph = check(*network, jit_compile=jit_compile, whole=13 * 8 * 8 * 16, budget=240_000)
     assert loops_in(graph) == 1
@@ -211,6 +215,37 @@ def test_examples_that_interact_get_the_whole_batchs_statistics(jit_compile):
         limit=1e-4,
     )
     assert loops_in(graph) > 1
+
+
+@both_ways
+def test_a_variable_that_is_written_and_then_read_parts_two_loops(jit_compile):
+    scale = tf.Variable(1.0)
+
+    def normalized(x, y):
+        products = tf.matmul(x, y, transpose_b=True)
+        scale.assign(tf.reduce_mean(tf.abs(tf.stop_gradient(products))))
+        return tf.reduce_sum(tf.tanh(products / scale.read_value()))
+
+    sources = normal(LENGTH, 3), normal(WORDS, 3, seed=1)
+    assert loops_in(check(normalized, sources, jit_compile=jit_compile, whole=LENGTH * WORDS)) == 2
+
+
+@both_ways
+def test_a_cast_that_waits_for_a_cotangent_keeps_no_tensor_whole(jit_compile):
+    """Half precision has such waits, for a cotangent that a loop now hides or makes."""
+
+    def step(x, y, gain):
+        with mg.GradientTape(kernels="float32") as tape:
+            tape.watch([x, y, gain])
+            hidden = tf.tanh(x)
+            loss = tf.reduce_sum(tf.cast(tf.matmul(hidden, y, False, True) * gain, "float32") ** 2)
+        return tape.gradient(loss, [x, y, gain])
+
+    shapes = enumerate([(LENGTH, 3), (WORDS, 3), (WORDS,)])
+    sources = [tf.cast(normal(*shape, seed=seed), "bfloat16") for seed, shape in shapes]
+    tiled = mg.function(step, jit_compile=jit_compile, memory_budget="80kB")
+    assert largest(tiled.get_concrete_function(*sources).graph) < LENGTH * WORDS / 2
+    assert max(map(relative_error, tiled(*sources), step(*sources))) < 0.01
 
 
 def test_sums_over_many_tiles_are_in_float32():

@@ -34,11 +34,11 @@ def _following(ways: Ways, op: Instruction, places: dict[int, Place], length: in
 def _loop(ways: Ways, examples: dict[Value, Place], length: int) -> TileLoop:
     least = _SMALL * max(map(ways.sizes.elements, ways.sliceable), default=0)
     inside: dict[Value, Tile] = {}
-    after: set[Value] = set()  # Those that need the loop to have ended.
+    after: set[Instruction] = set()  # Those that need the loop to have ended.
     for op in ways.live:
         places = {index: examples[x] for index, x in enumerate(op.inputs) if x in examples}
-        if not after.isdisjoint(op.inputs):
-            after.update(op.outputs)
+        if not after.isdisjoint(op.earlier):
+            after.add(op)
             continue
         tile = _following(ways, op, places, length) if places else None
         is_inside = not inside.keys().isdisjoint(op.inputs)
@@ -50,7 +50,7 @@ def _loop(ways: Ways, examples: dict[Value, Place], length: int) -> TileLoop:
         if is_inside and tile:
             inside.update(dict.fromkeys(op.outputs, tile))
         if is_inside and not (tile and tile.place):
-            after.update(op.outputs)
+            after.add(op)
     ops = {tile.op for tile in inside.values()}
     results = {y: t for y, t in inside.items() if not ops.issuperset(ways.readers.get(y, ()))}
     return TileLoop(length, dict.fromkeys(inside.values()), results)

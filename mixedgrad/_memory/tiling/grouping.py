@@ -118,9 +118,14 @@ class Grouping:
                 if error.tie is not None:
                     decisions = [y for y in error.tie.comparison.outputs if y in self._hidden]
                     untying = untying or decisions or error.tie.among[-1:]
-                elif 2 * self._sizes.bytes(error.value) <= max(map(self._sizes.bytes, own)):
+                elif self._is_slight(error.value, max(own, key=self._sizes.bytes)):
                     return [error.value]  # A mask is worth keeping, for the sake of a good axis.
         return untying or own
+
+    def _is_slight(self, value: Value, beside: Value) -> bool:
+        sizes = self._sizes
+        is_shared = value.dtype.is_bool or sizes.elements(value) < sizes.elements(beside)
+        return is_shared and 2 * sizes.bytes(value) <= sizes.bytes(beside)
 
 
 class _Merging:
@@ -135,7 +140,7 @@ class _Merging:
 
     def of(self, live: Sequence[Instruction]) -> list[TileLoop]:
         for op in live:
-            behind = functools.reduce(int.__or__, (self._behind[x.maker] for x in op.inputs), 0)
+            behind = functools.reduce(int.__or__, map(self._behind.__getitem__, op.earlier), 0)
             bit = 1 << len(self._loop_of) if self._grouping.is_sink(op) else 0
             self._behind[op] = behind | bit
             if bit:

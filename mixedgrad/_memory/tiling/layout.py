@@ -40,11 +40,13 @@ def _size_tiles(loop: TileLoop, most_bytes: float, sizes: Sizes, *, under_xla: b
     kernels = sum(map(bool, costs)) + 3 * sum(map(draws_in, loop.body))
     again = {value for value, place in loop.reads() if place is None}
     each_turn = sum(map(sizes.bytes, [*again, *sums, *sums])) + _LAUNCH * kernels
-    turns = max(whole / max(most_bytes, 1), _CHEAP * sum(costs) / max(each_turn, 1), 2)
+    summed = sum(map(sizes.bytes, sums))
+    room = max(most_bytes - summed, most_bytes / 4, 1)
+    turns = max(whole / room, _CHEAP * sum(costs) / max(each_turn, 1), 2)
     largest = max(int(loop.length / turns), 1)
     divisors = (size for size in range(largest, largest // 2, -1) if loop.length % size == 0)
     loop.size = next(divisors, largest)
-    loop.peak = whole * loop.size / loop.length + sum(map(sizes.bytes, sums))
+    loop.peak = whole * loop.size / loop.length + summed
     loop.slices = {value: size * loop.size / loop.length for value, size in held.items()}
     loop.time = sum(costs) + each_turn * math.ceil(loop.length / loop.size)
 
@@ -74,7 +76,7 @@ class Layout:
             self._instead.update((value.maker, whole) for value in loop.results)
 
         def earlier(op: Instruction) -> Iterable[Instruction]:
-            return (self._instead.get(x.maker, x.maker) for x in op.inputs[::-1])
+            return (self._instead.get(each, each) for each in op.earlier[::-1])
 
         needed = upstream(ends, earlier)
         units = (self._instead.get(op, op) for op in reversed(ordered))
@@ -100,6 +102,7 @@ class Layout:
                 if value in replaced:
                     program.redirect(op, index, replaced[value])
         self.ops = [made.get(op, op) for op in self.ops]
+        program.keep_only(self.ops)
         self._instead = {old: made[new] for old, new in self._instead.items() if new in made}
         return replaced
 

@@ -31,7 +31,7 @@ def draws_in(tile: Tile) -> int:
 
 def _places_in(value: Value, lengths: Collection[int]) -> Iterator[Place]:
     """Each axis, and each part of one that a reshape has merged from two."""
-    for axis, dim in enumerate(value.dims or ()):
+    for axis, dim in enumerate(value.dims if value.dims and all(value.dims) else ()):
         parts = [dim // n for n in lengths if dim and n < dim and dim % n == 0]
         yield from [Place(axis)] if dim != 1 else []
         yield from (p for k in parts for p in (Place(axis, cycles=k), Place(axis, run=k)))
