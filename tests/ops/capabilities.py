@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import warnings
 from unittest import mock
 
@@ -11,6 +12,10 @@ import tensorflow as tf
 import mixedgrad as mg
 from mixedgrad import _notices
 from mixedgrad._fusion import curves
+from mixedgrad._memory.tiling.ways import Ways, length_of
+from mixedgrad._passes.form import TileLoop
+from mixedgrad._passes.program import Program
+from mixedgrad._passes.sizes import Sizes
 from mixedgrad._record.evaluator import evaluate
 from mixedgrad._record.record import Record
 from mixedgrad._record.repeating import Purpose, obstacle
@@ -24,12 +29,12 @@ RULES = ("pullback", "forward", "taylor", "batching", "axis", "scaled", "steep",
 
 
 def capabilities(op_type):
-    """Those that a test must be seen to use. An op that cuts paths has that one alone."""
+    """Those that a test must be seen to use. An op that cuts paths has no derivatives."""
     entry = registry._entries[op_type]
-    found = {name for name in (*RULES, "curve") if getattr(entry, name) is not None}
+    found = {name for name in (*RULES, "curve", "slicing") if getattr(entry, name) is not None}
     if entry.pullback is stock.stock_without_gaps and not stock.registered(op_type):
         found.remove("pullback")  # Nobody has written one.
-    return {"cut"} if entry.cut else found
+    return {"cut"} | found & {"slicing"} if entry.cut else found
 
 
 @contextlib.contextmanager
@@ -164,3 +169,49 @@ def check_half_kernels(function, inputs):
 
     ours = tf.function(lambda: gradients("emulated"), autograph=False)()
     assert max(map(relative_error, ours, gradients("float32"))) < 0.02
+
+
+_sliced_before = set()
+
+
+def _new_tiles(program):
+    """Every way to slice each op, but for those that an earlier function has shown."""
+    ways = Ways(program, list(program.instructions), Sizes(), [])
+    for op in ways.live:
+        reducing = (ways.reducing(op, index, (2, 3)) for index in range(len(op.inputs)))
+        for tile in itertools.chain(ways.keeping(op, (2, 3)), *reducing):
+            traced = program.node_of(op).op
+            constants = [tf.get_static_value(x) for x in traced.inputs if x.dtype.is_integer]
+            attrs = {name: each for name, each in traced.node_def.attr.items() if name != "T"}
+            ranks = [len(x.dims) for x in op.inputs]
+            kind = str((op.type, tile[1:], ranks, constants, sorted(attrs.items())))
+            if kind not in _sliced_before:
+                _sliced_before.add(kind)
+                yield tile
+
+
+def check_slices(function, inputs, *, differentiate=True, jit_compile=False):
+    """Each op of both passes, run in tiles, against itself. Returns the capabilities used."""
+    tiles = []
+
+    def pairs(*inputs):
+        with mg.GradientTape() as tape:
+            tape.watch(inputs if differentiate else [])
+            y = function(*inputs)
+        if differentiate:
+            tape.gradient(y, inputs, tf.cos(y))
+        program, found = Program(), []
+        tiles[:] = _new_tiles(program)
+        for tile in tiles:
+            results = dict.fromkeys(tile.op.outputs, tile)
+            loop = TileLoop(length_of(tile), {tile: None}, results, (length_of(tile) + 1) // 2)
+            ops = program.add_loop(loop, {}), tile.op
+            found.append([program.node_of(op).op.outputs for op in ops])
+        return found
+
+    found = tf.function(pairs, autograph=False, jit_compile=jit_compile)(*inputs)
+    for tile, (sliced, whole) in zip(tiles, found, strict=True):
+        for ours, theirs in zip(sliced, whole, strict=True):
+            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), tile
+            np.testing.assert_allclose(array(ours), array(theirs), 1e-4, 1e-5, err_msg=str(tile))
+    return {(tile.op.type, "slicing") for tile in tiles}

@@ -259,6 +259,28 @@ def cuts():
     ]
 
 
+def slices():
+    """Of ops that have no derivative, or that only XLA has."""
+
+    def function(x):
+        whole, small = tf.cast(x * 9, "int32"), tf.cast(x, "float32")
+        roundings = tf.math.ceil(x), tf.math.rint(x), tf.round(x), tf.truncatediv(whole, 2)
+        tests = tf.math.is_inf(x), tf.math.is_nan(x), tf.reduce_any(tf.logical_not(x > 0), 1)
+        bits = tf.bitcast(small, tf.int32) & whole
+        drawn = tf.random.stateless_uniform([5, 7, 3], whole[0, :2])
+        sums = tf.cumsum(x, 0), tf.cumsum(x, 1), tf.argmin(x, 0)
+        return roundings, tests, bits, drawn, sums
+
+    def compiled(x):
+        half = xla.stored(tf.cast(x, "bfloat16"))
+        cube = tf.stack([half, -half, 2 * half], 1)
+        return xla.float32_product(cube, -cube, ([2], [1]), ([0], [0]))
+
+    return capabilities.check_slices(function, [X], differentiate=False) | (
+        capabilities.check_slices(compiled, [X], differentiate=False, jit_compile=True)
+    )
+
+
 PROGRAMS = {
     "stateless containers": functools.partial(containers, stateful=False),
     "stateful containers": functools.partial(containers, stateful=True),
@@ -269,6 +291,6 @@ PROGRAMS = {
     each.__name__: each
     for each in (
         *(lists, list_sizes, eager_calls_and_constants, custom_gradients, python_functions),
-        *(variables, slice_update, fused_rules, cudnn, quantizing, cuts, example_axes),
+        *(variables, slice_update, fused_rules, cudnn, quantizing, cuts, example_axes, slices),
     )
 }

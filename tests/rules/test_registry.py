@@ -46,7 +46,7 @@ def run_row(row):
             capabilities.check_series(row.function, inputs)
         if row.half and any(entry.scaled or entry.curve for entry in entries):
             capabilities.check_half_kernels(row.function, row.inputs(row.half[0]))
-    return used, types
+    return used | capabilities.check_slices(row.function, inputs), types
 
 
 def run_case(case):
@@ -61,13 +61,15 @@ def run_case(case):
         types = capabilities.check_second_run(case.function, inputs) if own else set()
         if case.jacobians and any(registry.entry_for(each).taylor for each in types):
             capabilities.check_series(case.function, inputs)
+    if case.jacobians:
+        used |= capabilities.check_slices(case.function, inputs)
     return used, types
 
 
 def run_program(name):
     with capabilities.noting_uses() as used:
-        PROGRAMS[name]()
-    return used, set()
+        sliced = PROGRAMS[name]()
+    return used | (sliced or set()), set()
 
 
 @pytest.fixture(scope="module")
