@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Only derivatives and Jacobians are compared with JAX and PyTorch, which are large.
 BENCH_EXTRA ?= $(if $(filter derivatives jacobians,$(or $(ARGS),jacobians)),bench,plot)
-SHORTCUTS := tests/fusion tests/jacobians/test_independence.py tests/training/guard/test_scale_use.py
+SHORTCUTS := tests/fusion tests/jacobians/test_independence.py tests/training/guard/test_scale_use.py \
+	tests/memory/test_random_programs.py
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 # Without cached bytecode, each process that a test starts takes three times as long to import.

@@ -26,8 +26,9 @@ import tensorflow as tf
 from tensorflow.python.framework import ops
 
 from mixedgrad import _notices
+from mixedgrad._memory import choice
 from mixedgrad._tape import gradient_tape, tape_options
-from mixedgrad._tf import patches
+from mixedgrad._tf import graphs, patches
 from tests.selections import CORE, QUICK
 
 # Tracing makes millions of objects, and by default Python spends much of its time scanning them.
@@ -130,6 +131,15 @@ def kernels(request):
     """Makes these kernels the default of every tape that the test opens."""
     with tape_options.by_default({"kernels": request.param}):
         yield request.param
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """Gets the graph of each step whose memory is planned."""
+    found, plan_for = [], choice.plan_for
+    noted = lambda *args: found.append(graphs.current_graph()) or plan_for(*args)
+    monkeypatch.setattr(choice, "plan_for", noted)
+    return found
 
 
 @pytest.fixture

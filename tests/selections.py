@@ -30,6 +30,7 @@ QUICK = (
     "test_the_gradient_through_dropout_has",
     "test_only_the_large_branch_and_its_stream_are_moved[mixed_float16-Sequential",
     "TestVerdicts::test_safe",
+    *("test_a_head_with_any_loss_and_its_accuracy[sparse", "test_attention_by_hand[where"),
 )
 
 # `make test-oldest`: what depends most on TensorFlow's and Keras's private names.
@@ -61,4 +62,6 @@ CORE = (
     *("test_chunks_train_under_xla", "test_recurrent_layers_in_both_modes[False-float32-LSTM"),
     *("test_a_mask_that_is_drawn_again", "test_the_gradient_through_dropout_has"),
     *("test_a_loop_that_is_copied_after_the_update", "test_the_patches_end_with"),
+    "test_fit_gives_the_plain_steps_weights_seeds_and_logs[mixed_bfloat16-True-grouped",
+    *("test_random_draws_are_the_whole", "test_a_cast_that_waits", "test_each_length_gets_its_own"),
 )

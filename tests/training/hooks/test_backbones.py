@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import mixedgrad as mg
+from tests.memory.reading import largest, loops_in
 from tests.training.models import assert_same
 from tests.training.one_step import LIMITS, gradients_of_one_step, worst_error
 
@@ -42,28 +43,44 @@ IN_BFLOAT16 = {"Bert", "DenseNet", "Gemma", "Llama", "T5"}
 RECOMPUTED = {"GPT2", "Llama", "ResNet", "T5"}
 
 
-def batch_for(spec):
+def batch_for(spec, length=8):
     random = np.random.default_rng(0)
     if len(spec.shape) == 4:
         return random.normal(size=(4, *spec.shape[1:])).astype("float32")
     if "mask" in spec.name:
-        return (np.arange(8) < [[8], [8], [6], [3]]).astype(spec.dtype)
-    return random.integers(0, 2 if "segment" in spec.name else 16, (4, 8)).astype(spec.dtype)
+        return (np.arange(length) < length - np.array([[0], [0], [2], [5]])).astype(spec.dtype)
+    return random.integers(0, 2 if "segment" in spec.name else 16, (4, length)).astype(spec.dtype)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_step_matches_stock(family):
+def model_of(family, **changes):
     import keras_hub
 
     policy = "mixed_bfloat16" if family in IN_BFLOAT16 else "mixed_float16"
     keras.config.set_dtype_policy(policy)
-    backbone = getattr(keras_hub.models, f"{family}Backbone")(**FAMILIES[family])
+    backbone = getattr(keras_hub.models, f"{family}Backbone")(**FAMILIES[family] | changes)
     results = [keras.layers.Flatten()(each) for each in keras.tree.flatten(backbone.output)]
-    model = keras.Model(backbone.input, keras.ops.concatenate(results, 1))
-    x = keras.tree.map_structure(batch_for, backbone.input)
+    return keras.Model(backbone.input, keras.ops.concatenate(results, 1)), policy
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_step_matches_stock(family):
+    model, policy = model_of(family)
+    x = keras.tree.map_structure(batch_for, model.input)
     share = 0.3 if family in RECOMPUTED else 1
     stock, ours = gradients_of_one_step(model, x, activation_memory=share)
     assert worst_error(model.trainable_weights, stock, ours) < LIMITS[policy]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_step_in_tiles_matches_stock(planned, family):
+    """Attention scores are the largest tensors, but in the two convolutional networks."""
+    model, policy = model_of(family, **({"patch_size": 1} if family == "ViT" else {}))
+    x = keras.tree.map_structure(lambda spec: batch_for(spec, 257), model.input)
+    stock, ours = gradients_of_one_step(model, x, memory_budget=2)
+    assert worst_error(model.trainable_weights, stock, ours) < LIMITS[policy]
+    if family not in ("DenseNet", "ResNet"):
+        assert loops_in(planned[-1]) > 0
+        assert largest(planned[-1]) <= 4 * 257**2  # Those of all heads are at least twice that.
 
 
 def test_a_task_resumes_when_its_file_is_loaded_as_weights_too(tmp_path):
