@@ -1,10 +1,11 @@
 """The result of `diagnose`, as text, as HTML and as a plot."""
 
 import dataclasses
-import html
 import math
 import os
 from typing import Any
+
+from mixedgrad import _display
 
 LIMITS = {  # The smallest number, the smallest with full precision, and the largest.
     "float16": (2.0**-24, 2.0**-14, 65504.0),
@@ -61,12 +62,8 @@ def _cells(row: Row) -> list[str]:
     return [row.path + " *" * row.negligible, *(_percent(getattr(row, name)) for name in _COLUMNS)]
 
 
-def _html_table(rows: list[Row]) -> str:
-    lines = [
-        "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in line)
-        for tag, line in [("th", ["path", *_COLUMNS]), *(("td", _cells(row)) for row in rows)]
-    ]
-    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+def _table(rows: list[Row]) -> _display.Cells:
+    return [["path", *_COLUMNS], *map(_cells, rows)]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -116,12 +113,7 @@ class Report:
 
     def _text(self, weights: int | None, layers: int | None) -> str:
         rows = self._worst_first()[:weights]
-        table = [["path", *_COLUMNS], *map(_cells, rows)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = [
-            "  ".join([path.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-            for path, *cells in table
-        ]
+        lines = [_display.text_table(_table(rows))]
         if len(rows) < len(self.rows):
             lines.append(f"... and {len(self.rows) - len(rows)} more weights in report.full()")
         return "\n".join([*self._opening(), "", *lines, "", *self._notes(rows, layers)])
@@ -135,27 +127,21 @@ class Report:
 
     def _repr_html_(self) -> str:
         rows = self._worst_first()
-        opening, notes = (
-            "".join(f"<p>{html.escape(line)}</p>" for line in lines)
-            for lines in (self._opening(), self._notes(rows, _WORST_LAYERS))
+        lines = self._opening(), self._notes(rows, _WORST_LAYERS)
+        opening, notes = map(_display.html_paragraphs, lines)
+        worst, rest = map(
+            _display.html_table, map(_table, (rows[:_WORST_ROWS], rows[_WORST_ROWS:]))
         )
-        rest = f"<summary>The other weights</summary>{_html_table(rows[_WORST_ROWS:])}"
-        folded = f"<details>{rest}</details>" if rows[_WORST_ROWS:] else ""
-        return opening + _html_table(rows[:_WORST_ROWS]) + folded + notes
+        folded = f"<details><summary>The other weights</summary>{rest}</details>"
+        return opening + worst + (folded if rows[_WORST_ROWS:] else "") + notes
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draws each weight's range of gradient sizes against the dtype's limits.
 
         Saves the picture if `path` is given, and returns the matplotlib figure.
         """
-        try:
-            from matplotlib import pyplot
-        except ImportError as error:
-            raise ImportError(
-                "Plotting needs matplotlib, which isn't installed. Run: pip install matplotlib"
-            ) from error
         rows = [row for row in self.rows if not row.negligible and row.sizes[-1] > 0]
-        figure, axes = pyplot.subplots(figsize=(9, 1.8 + 0.22 * len(rows)), layout="constrained")
+        figure, axes = _display.subplots(1, (9, 1.8 + 0.22 * len(rows)))
         low, median, high = ([row.sizes[i] for row in rows] for i in range(3))
         places = range(len(rows))
         axes.hlines(places, low, high, linewidth=3, label="1st percentile to largest")
@@ -176,7 +162,4 @@ class Report:
             f"size of the unscaled gradient ({self.dtype}: {smallest:.0e} to {largest:.1e})"
         )
         figure.legend(loc="outside upper center", ncols=4, frameon=False)
-        if path is not None:
-            figure.savefig(path, dpi=120)
-            pyplot.close(figure)
-        return figure
+        return _display.saved(figure, path)
