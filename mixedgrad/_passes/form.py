@@ -37,7 +37,7 @@ class Instruction:
     """One op.
 
     Attributes:
-        layer: The innermost Keras layer whose call made it on a tape.
+        layer: The innermost Keras layer whose call made it, or the op that it differentiates.
         has_body: Whether it is a loop, a branch or a call.
         has_effects: Whether it, or an op in its body, may change a variable or other state.
         terms: For a product, the lengths of the axes that each of its sums runs over.

@@ -143,7 +143,10 @@ class PassRequest:
             origins = (program.instruction_of(y.op) for y in _tensors(visit.node.outputs[:1]))
             given = map(program.value_of, filter(is_data, _tensors(visit.cotangents)))
             own = [op for op in map(program.instruction_of, ops) if op in needed]
-            yield Stage(next(origins, None), next(given, None), own)
+            stage = Stage(next(origins, None), next(given, None), own)
+            for op in own if stage.origin else ():
+                op.layer = stage.origin.layer  # type: ignore[union-attr]
+            yield stage
 
     def _may_repeat(self, program: Program, until: int, op: Instruction) -> bool:
         node = program.node_of(op)

@@ -68,7 +68,8 @@ class Program:
         for op in self.instructions:
             waited_for = map(self.instruction_of, self._ops[op].control_inputs)
             op.follows += (each for each in waited_for if each.has_effects or not each.outputs)
-            for key in dict.fromkeys(op.variables) or dict.fromkeys([None] * op.has_effects):
+            no_variable: list[Any] = [None] * op.has_effects
+            for key in dict.fromkeys(op.variables or no_variable):
                 users = since.setdefault(key, [])
                 op.follows += users if op.has_effects else [x for x in users[:1] if x.has_effects]
                 since[key] = [op] if op.has_effects else [*users, op]

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from mixedgrad._dtypes import cast, widen
+from mixedgrad._dtypes import DIFFERENTIABLE, cast, widen
 from mixedgrad._passes.form import Instruction, Tile, TileLoop, Value
 from mixedgrad._record.evaluator import evaluate
 from mixedgrad._rules import Dropped, Node
@@ -104,20 +104,28 @@ class _Tracer:
                 updated.append(getattr(tf.raw_ops, combine)(x=total, y=widen(part)))
         return updated
 
-    def _empty(self, value: Value, tile: Tile) -> tf.Tensor:
+    def _zero(self) -> tf.Tensor:
+        """XLA would fill every loop's results with a constant at the start, and hold them all."""
+        sliced = dict.fromkeys(x for x, place in self._loop.reads() if place is not None)
+        after = [self._given[x] for x in sliced if x.dtype in DIFFERENTIABLE]
+        return xla.tied([tf.zeros([])], after)[0] if after and graphs.under_xla() else tf.zeros([])
+
+    def _empty(self, value: Value, tile: Tile, zero: tf.Tensor) -> tf.Tensor:
+        first = tf.cast(zero, value.dtype)
         if tile.place is not None:
             before, after = _around(value, tile.place)
-            return tf.zeros([before, self._loop.length, after], value.dtype)
-        neutral = _neutral(tile.op.entry.slicing.combine, value.dtype)
-        return tf.fill(as_vector(value.dims), widen(tf.constant(neutral, value.dtype)))
+            return tf.fill([before, self._loop.length, after], first)
+        if neutral := _neutral(tile.op.entry.slicing.combine, value.dtype):
+            first = tf.constant(neutral, value.dtype)
+        return tf.fill(as_vector(value.dims), widen(first))
 
     def results(self) -> list[tf.Tensor]:
-        loop = self._loop
+        loop, zero = self._loop, self._zero()
         turns, rest = divmod(loop.length, loop.size)
         _, totals = tf.while_loop(
             lambda turn, _: turn < turns,
             lambda turn, totals: (turn + 1, self._turn(turn * loop.size, loop.size, totals)),
-            (0, [self._empty(*each) for each in loop.results.items()]),
+            (0, [self._empty(*each, zero) for each in loop.results.items()]),
             parallel_iterations=1,
         )
         if rest:

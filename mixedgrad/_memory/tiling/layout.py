@@ -34,19 +34,17 @@ def _size_tiles(loop: TileLoop, most_bytes: float, sizes: Sizes, *, under_xla: b
     """Gives the loop tiles of no more than `most_bytes`, and smaller ones if that costs little."""
     ops = list({tile.op: None for tile in loop.body})
     sums = [value for value, tile in loop.results.items() if tile.place is None]
-    whole, held = peak_of(ops, sizes, under_xla=under_xla, free=sums)
+    whole, held, _ = peak_of(ops, sizes, under_xla=under_xla, free=sums)
     stored = stored_for_kernels(ops) if under_xla else None
     costs = [cost_of(op, sizes, stored) for op in ops]
     kernels = sum(map(bool, costs)) + 3 * sum(map(draws_in, loop.body))
     again = {value for value, place in loop.reads() if place is None}
     each_turn = sum(map(sizes.bytes, [*again, *sums, *sums])) + _LAUNCH * kernels
-    summed = sum(map(sizes.bytes, sums))
-    room = max(most_bytes - summed, most_bytes / 4, 1)
-    turns = max(whole / room, _CHEAP * sum(costs) / max(each_turn, 1), 2)
+    turns = max(whole / max(most_bytes, 1), _CHEAP * sum(costs) / max(each_turn, 1), 2)
     largest = max(int(loop.length / turns), 1)
     divisors = (size for size in range(largest, largest // 2, -1) if loop.length % size == 0)
     loop.size = next(divisors, largest)
-    loop.peak = whole * loop.size / loop.length + summed
+    loop.peak = whole * loop.size / loop.length + sum(map(sizes.bytes, sums))
     loop.slices = {value: size * loop.size / loop.length for value, size in held.items()}
     loop.time = sum(costs) + each_turn * math.ceil(loop.length / loop.size)
 
@@ -83,11 +81,11 @@ class Layout:
         return list(upstream((op for op in units if op in needed), earlier))
 
     def choose_tiles(self, most_bytes: float, sizes: Sizes, *, under_xla: bool) -> float:
-        """Returns the most that one turn of any loop holds."""
+        """Returns the most that the slices of one turn take, in any loop."""
         loops = [op.loop for op in self.ops if op.loop is not None]
         for loop in loops:
             _size_tiles(loop, most_bytes, sizes, under_xla=under_xla)
-        return max((loop.peak for loop in loops), default=0)
+        return max((sum(loop.slices.values()) for loop in loops), default=0)
 
     def apply(self, program: Program) -> dict[Value, Value]:
         """Makes the loops, and returns the value that stands for each of their results."""
