@@ -25,6 +25,7 @@ from mixedgrad._functional.transforms import (
     value_and_grad,
     vjp,
 )
+from mixedgrad._memory_report.memory_report import memory_report
 from mixedgrad._sources import register_source
 from mixedgrad._stabilize.stabilize import stabilize
 from mixedgrad._tape.gradient_tape import GradientTape
@@ -51,6 +52,7 @@ __all__ = [
     "jvp",
     "layers",
     "load_state",
+    "memory_report",
     "partials",
     "penalties",
     "per_example_gradients",

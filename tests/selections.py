@@ -29,7 +29,7 @@ QUICK = (
     "test_a_mask_that_is_drawn_again",
     "test_the_gradient_through_dropout_has",
     "test_only_the_large_branch_and_its_stream_are_moved[mixed_float16-Sequential",
-    "TestVerdicts::test_safe",
+    *("TestVerdicts::test_safe", "test_the_peak_is_a_tanhs_input_result_and_cotangent[True"),
     *("test_a_head_with_any_loss_and_its_accuracy[sparse", "test_attention_by_hand[where"),
 )
 

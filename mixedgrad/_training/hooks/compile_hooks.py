@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -53,13 +54,29 @@ def on_make_function(
     return step.with_reports(model, step.kept_current(model, make))
 
 
+def _train_step(model: keras.Model) -> step.StepFunction:
+    if getattr(model, "_mixedgrad_compiles_replicas", False) and not model.run_eagerly:
+        return step.on_our_tape(model, functools.partial(compiled_replicas.train_step, model))
+    return step.on_our_tape(model, model.train_step)
+
+
+@contextlib.contextmanager
+def trial_step(
+    model: keras.Model, options: tape_options.TapeOptions, around: by_shape.Around
+) -> Iterator[step.StepFunction]:
+    """The training step with other options, to be traced and not run."""
+    with (
+        keras_internals.shadowed(model, "_mixedgrad_options", frozenset(options.items())),
+        keras_internals.shadowed(model, "_mixedgrad_ledger", None),
+    ):
+        yield _with_options(model, _train_step(model), around)
+
+
 def _make_function(
     original: Method, model: keras.Model, step_function: step.StepFunction
 ) -> step.StepFunction:
     training = step_function == model.train_step
-    if training and getattr(model, "_mixedgrad_compiles_replicas", False) and not model.run_eagerly:
-        step_function = functools.partial(compiled_replicas.train_step, model)
-    inner = step.on_our_tape(model, step_function) if training else _planned(step_function)
+    inner = _train_step(model) if training else _planned(step_function)
 
     def make(around: by_shape.Around) -> step.StepFunction:
         run = _with_options(model, inner, around)
