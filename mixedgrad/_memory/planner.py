@@ -16,7 +16,7 @@ from mixedgrad._memory.recompute.copies import on_paper
 from mixedgrad._memory.recompute.price_search import PriceSearch
 from mixedgrad._memory.recompute.problem import problem_of
 from mixedgrad._memory.recompute.recomputation import warn_if_above
-from mixedgrad._memory.tiling import examples
+from mixedgrad._memory.tiling import examples, masking
 from mixedgrad._memory.tiling.grouping import Grouping
 from mixedgrad._memory.tiling.layout import Layout
 from mixedgrad._memory.tiling.ways import Ways
@@ -152,6 +152,7 @@ class _Planner:
     def apply(self, choice: _Choice) -> list[Gradient]:
         layout = choice.layout
         self._size_tiles(layout, choice.tile_bytes)
+        masking.crop([op.loop for op in layout.ops if op.loop], self._ways)
         made = layout.apply(self._program)
         replaced = {old: made.get(new, new) for old, new in self._replaced.items()} | made
         gradients = (layout.gradient(each, replaced, self._ways.ties) for each in self._gradients)

@@ -78,6 +78,26 @@ class Tile(NamedTuple):
     place: Place | None
     inputs: Places
 
+    def reads(self) -> list[tuple[Value, Place | None]]:
+        return list(zip(self.op.inputs, self.inputs, strict=True))
+
+
+class Span(NamedTuple):
+    rows: range
+    columns: range
+
+
+class Crop(NamedTuple):
+    """A second axis of `length` columns, of which each range of a loop's rows needs only some.
+
+    `tiles` tells how each op that runs on those alone is sliced along that axis. Where such an op's
+    result is needed in all columns, the others are zeros.
+    """
+
+    length: int
+    spans: list[Span]
+    tiles: dict[Tile, Tile]
+
 
 @dataclasses.dataclass(eq=False)
 class TileLoop:
@@ -98,13 +118,13 @@ class TileLoop:
     peak: float = 0
     slices: dict[Value, float] = dataclasses.field(default_factory=dict)
     time: float = 0
+    crop: Crop | None = None
 
     def reads(self) -> Iterator[tuple[Value, Place | None]]:
         """The slices that it takes from outside."""
         made = {(y, tile.place) for tile in self.body if tile.place for y in tile.op.outputs}
         for tile in self.body:
-            pairs = zip(tile.op.inputs, tile.inputs, strict=True)
-            yield from (pair for pair in pairs if pair not in made)
+            yield from (pair for pair in tile.reads() if pair not in made)
 
 
 @dataclasses.dataclass

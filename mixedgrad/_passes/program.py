@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from mixedgrad._passes import tile_loops
@@ -13,7 +14,7 @@ from mixedgrad._record.evaluator import evaluate
 from mixedgrad._record.graph_nodes import plain_node, plain_nodes
 from mixedgrad._record.repeating import effect_of
 from mixedgrad._rules import Node, Op, Walker, declared, entry_for, slicing
-from mixedgrad._rules.example_axis import Place
+from mixedgrad._rules.example_axis import Place, folded
 from mixedgrad._rules.slicing import Places
 from mixedgrad._tf import graphs, rewiring, xla
 from mixedgrad._tf.runtime import key_of, static_dims
@@ -163,6 +164,11 @@ class Program:
     def in_order(self) -> list[Instruction]:
         """Each op after those that have to run before it."""
         return list(upstream(self.instructions[::-1], lambda op: op.earlier[::-1]))
+
+    def constant(self, value: Value) -> np.ndarray | None:
+        """If it is the same in every run, and simple to work out."""
+        known = folded(*self._tensors([value])) if _is_plain(value) else None
+        return None if known is None else np.asarray(known)
 
     def places_for(self, op: Instruction, place: Place) -> Places | None:
         """The slice of each input that gives this slice of the result, if there is one."""

@@ -8,7 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE, cast, widen
-from mixedgrad._passes.form import Instruction, Tile, TileLoop, Value
+from mixedgrad._passes.cropping import Cropping
+from mixedgrad._passes.form import Instruction, Span, Tile, TileLoop, Value
 from mixedgrad._record.evaluator import evaluate
 from mixedgrad._rules import Dropped, Node
 from mixedgrad._rules.example_axis import Place, folded
@@ -18,6 +19,7 @@ from mixedgrad._tf import graphs, xla
 from mixedgrad._vectorize.chunks import written
 
 _LARGEST_CONSTANT = 64
+Totals = list[tf.Tensor]  # A loop's results so far.
 
 
 def _around(value: Value, place: Place) -> tuple[int, int]:
@@ -35,7 +37,8 @@ def _sliced_dims(value: Value, place: Place | None, count: int) -> list[int]:
 
 
 def _run(node: Node, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-    (slicing, window), dims = node.attrs, node.outputs[0].dims
+    (tile, window), dims = node.attrs, node.outputs[0].dims
+    slicing = tile.op.entry.slicing
     if slicing.windowed is not None:
         return [slicing.windowed(node, inputs, window)]
     if slicing.reshapes:
@@ -65,16 +68,17 @@ class _Tracer:
     ) -> None:
         self._loop, self._ops, self._given = loop, ops, given
 
-    def _node(self, tile: Tile, start: Any, count: int) -> Node:
+    def _node(self, tile: Tile, start: Any, count: int, cropping: Cropping) -> Node:
         """Its keys are pairs of a value and a place. Only a tile that reduces has its own."""
         op: Any = tile.op
         made: Any = [(y, tile.place or tile) for y in op.outputs]
-        read: Any = list(zip(op.inputs, tile.inputs, strict=True))
-        shapes = [Dropped(_sliced_dims(y, tile.place, count), y.dtype) for y in op.outputs]
+        read: Any = tile.reads()
+        dims = (cropping.dims(tile, _sliced_dims(y, tile.place, count)) for y in op.outputs)
+        shapes = list(map(Dropped, dims, (y.dtype for y in op.outputs)))
         place: Any = tile.place or tile.inputs[0]
         window = Window(place, start, count, self._loop.length)
         traced = self._ops[op]
-        return Node(op.type, read, made, traced.inputs, shapes, (op.entry.slicing, window), traced)
+        return Node(op.type, read, made, traced.inputs, shapes, (tile, window), traced)
 
     def _slice(self, start: Any, count: int, key: tuple[Value, Place | None]) -> tf.Tensor:
         value, place = key
@@ -88,13 +92,17 @@ class _Tracer:
         part = tf.slice(whole, [0, start, 0], [before, count, after])
         return tf.reshape(part, _sliced_dims(value, place, count))
 
-    def _turn(self, start: Any, count: int, totals: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def _turn(self, span: Span, start: Any, count: int, totals: Totals, zero: Any = 0) -> Totals:
+        start = start + zero if tf.is_tensor(zero) else start
+        cropping = Cropping(self._loop.crop, span, zero)
         outside: Callable[..., Any] = functools.cache(functools.partial(self._slice, start, count))
-        nodes = [self._node(tile, start, count) for tile in self._loop.body]
-        values: Any = evaluate(nodes, {}, _run, outside=lambda key, _: outside(key))
+        nodes = [self._node(tile, start, count, cropping) for tile in self._loop.body]
+        run = functools.partial(cropping.run, _run)
+        values: Any = evaluate(nodes, {}, run, outside=lambda key, _: outside(key))
         updated = []
         for (value, tile), total in zip(self._loop.results.items(), totals, strict=True):
-            part, combine = values[value, tile.place or tile], tile.op.entry.slicing.combine
+            key, combine = (value, tile.place or tile), tile.op.entry.slicing.combine
+            part = cropping.fitted(values[key], key)
             if tile.place is not None:
                 part = tf.reshape(part, [total.shape[0], count, total.shape[2]])
                 updated.append(_written(total, part, start))
@@ -119,18 +127,34 @@ class _Tracer:
             first = tf.constant(neutral, value.dtype)
         return tf.fill(as_vector(value.dims), widen(first))
 
+    def _single_turn(self, span: Span, start: int, count: int, totals: Totals) -> Totals:
+        """It waits for the turns before, or they would all hold their slices at once."""
+        if graphs.under_xla():
+            after = [each for each in totals if each.dtype in DIFFERENTIABLE]
+            zero = xla.tied([tf.constant(0)], after)[0] if after else 0
+            return self._turn(span, start, count, totals, zero)
+        with tf.control_dependencies(totals):
+            return self._turn(span, start, count, totals)
+
+    def _over(self, span: Span, totals: Totals) -> Totals:
+        first, size = span.rows.start, self._loop.size
+        turns, rest = divmod(len(span.rows), size)
+        if turns == 1:
+            totals = self._single_turn(span, first, size, totals)
+        else:
+            _, totals = tf.while_loop(
+                lambda turn, _: turn < turns,
+                lambda turn, sofar: (turn + 1, self._turn(span, first + turn * size, size, sofar)),
+                (0, totals),
+                parallel_iterations=1,
+            )
+        return self._single_turn(span, span.rows.stop - rest, rest, totals) if rest else totals
+
     def results(self) -> list[tf.Tensor]:
         loop, zero = self._loop, self._zero()
-        turns, rest = divmod(loop.length, loop.size)
-        _, totals = tf.while_loop(
-            lambda turn, _: turn < turns,
-            lambda turn, totals: (turn + 1, self._turn(turn * loop.size, loop.size, totals)),
-            (0, [self._empty(*each, zero) for each in loop.results.items()]),
-            parallel_iterations=1,
-        )
-        if rest:
-            with tf.control_dependencies(totals):
-                totals = self._turn(turns * loop.size, rest, totals)
+        totals = [self._empty(*each, zero) for each in loop.results.items()]
+        for span in loop.crop.spans if loop.crop else [Span(range(loop.length), range(0))]:
+            totals = self._over(span, totals)
         pairs = zip(loop.results, totals, strict=True)
         return [tf.reshape(cast(total, y.dtype), as_vector(y.dims)) for y, total in pairs]
 

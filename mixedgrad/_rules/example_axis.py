@@ -17,7 +17,7 @@ from mixedgrad._tf.runtime import static_dims
 
 _ON_AXES = frozenset(
     {"AddV2", "Cast", "ConcatV2", "GreaterEqual", "Less", "Pack", "Range", "SelectV2", "Sub"}
-    | {"FloorMod", "InvertPermutation"}
+    | {"Cumsum", "ExpandDims", "Fill", "FloorMod", "InvertPermutation", "Reshape", "StridedSlice"}
 )
 
 

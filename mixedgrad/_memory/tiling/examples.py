@@ -3,7 +3,6 @@
 The loop ends where examples interact, as in a batch norm that is training. What follows is outside.
 """
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,12 +24,6 @@ def loops_over(ways: Ways) -> Iterator[TileLoop]:
         yield from [ways.with_broadcasts(loop)] if loop.results else []
 
 
-def _following(ways: Ways, op: Instruction, places: dict[int, Place], length: int) -> Tile | None:
-    """The tile that reads these slices of its inputs."""
-    tiles = itertools.chain(ways.keeping(op, [length]), ways.reducing(op, min(places), [length]))
-    return next((t for t in tiles if all(t.inputs[i] == p for i, p in places.items())), None)
-
-
 def _loop(ways: Ways, examples: dict[Value, Place], length: int) -> TileLoop:
     least = _SMALL * max(map(ways.sizes.elements, ways.sliceable), default=0)
     inside: dict[Value, Tile] = {}
@@ -40,7 +33,7 @@ def _loop(ways: Ways, examples: dict[Value, Place], length: int) -> TileLoop:
         if not after.isdisjoint(op.earlier):
             after.add(op)
             continue
-        tile = _following(ways, op, places, length) if places else None
+        tile = ways.following(op, places, [length]) if places else None
         is_inside = not inside.keys().isdisjoint(op.inputs)
         if tile and tile.place:
             examples.update(dict.fromkeys(op.outputs, tile.place))

@@ -94,7 +94,7 @@ class Grouping:
         count = itertools.count()
 
         def earlier(tile: Tile) -> Iterator[Tile]:
-            for value, place in zip(tile.op.inputs, tile.inputs, strict=True):
+            for value, place in tile.reads():
                 tie = self._ties.get((tile.op, value))
                 tie = tie if tie and tie.among[-1] in self._hidden else None
                 if tie or value in self._hidden or (inside is not None and inside(value)):

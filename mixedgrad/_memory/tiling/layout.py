@@ -22,9 +22,7 @@ def _needed(loop: TileLoop, read: Collection[Value]) -> TileLoop:
     makers = {(y, tile.place): tile for tile in loop.body if tile.place for y in tile.op.outputs}
 
     def earlier(tile: Tile) -> Iterable[Tile]:
-        return (
-            makers[key] for key in zip(tile.op.inputs, tile.inputs, strict=True) if key in makers
-        )
+        return (makers[key] for key in tile.reads() if key in makers)
 
     needed = upstream(results.values(), earlier)
     return TileLoop(loop.length, {tile: None for tile in loop.body if tile in needed}, results)
@@ -44,6 +42,8 @@ def _size_tiles(loop: TileLoop, most_bytes: float, sizes: Sizes, *, under_xla: b
     largest = max(int(loop.length / turns), 1)
     divisors = (size for size in range(largest, largest // 2, -1) if loop.length % size == 0)
     loop.size = next(divisors, largest)
+    # XLA orders a turn otherwise, and may hold one more slice. On average that is half of one.
+    whole += under_xla * max(held.values(), default=0) / 2
     loop.peak = whole * loop.size / loop.length + sum(map(sizes.bytes, sums))
     loop.slices = {value: size * loop.size / loop.length for value, size in held.items()}
     loop.time = sum(costs) + each_turn * math.ceil(loop.length / loop.size)

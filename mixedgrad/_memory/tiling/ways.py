@@ -1,8 +1,9 @@
 """The ways in which each op of a program can be sliced."""
 
 import functools
+import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mixedgrad._memory.tiling.ties import ties_in
@@ -48,7 +49,7 @@ class Ways:
     def __init__(
         self, program: Program, live: Sequence[Instruction], sizes: Sizes, results: Iterable[Value]
     ) -> None:
-        self._program, self.live, self.sizes = program, live, sizes
+        self.program, self.live, self.sizes = program, live, sizes
         self._ends = {value.maker for value in results}
         self.making = functools.cache(self._making)
         self.readers: dict[Value, list[Instruction]] = {}
@@ -67,8 +68,8 @@ class Ways:
 
     def _making(self, op: Instruction, place: Place) -> Tile | None:
         """The tile that makes this slice of the op's results."""
-        is_own = op.device == self._program.device and op not in self._ends
-        inputs = is_own and self._program.places_for(op, place)
+        is_own = op.device == self.program.device and op not in self._ends
+        inputs = is_own and self.program.places_for(op, place)
         return Tile(op, place, inputs) if inputs else None
 
     def keeping(self, op: Instruction, lengths: Collection[int]) -> Iterator[Tile]:
@@ -78,17 +79,24 @@ class Ways:
 
     def reducing(self, op: Instruction, index: int, lengths: Collection[int]) -> Iterator[Tile]:
         """Along an axis of input number `index` that it reduces."""
-        is_own = op.device == self._program.device
+        is_own = op.device == self.program.device
         for place in _places_in(op.inputs[index], lengths) if is_own else ():
-            if inputs := self._program.reduced_places(op, index, place):
+            if inputs := self.program.reduced_places(op, index, place):
                 yield Tile(op, None, inputs)
+
+    def following(
+        self, op: Instruction, places: Mapping[int, Place], lengths: Collection[int]
+    ) -> Tile | None:
+        """The tile that reads these slices of its inputs, which are given by their numbers."""
+        tiles = itertools.chain(self.keeping(op, lengths), self.reducing(op, min(places), lengths))
+        return next((t for t in tiles if all(t.inputs[i] == p for i, p in places.items())), None)
 
     def with_broadcasts(self, loop: TileLoop) -> TileLoop:
         """The same loop, which makes its own slices of values such as a causal mask."""
         made = {(y, tile.place): tile for tile in loop.body if tile.place for y in tile.op.outputs}
 
         def earlier(tile: Tile) -> Iterator[Tile]:
-            for value, place in zip(tile.op.inputs, tile.inputs, strict=True):
+            for value, place in tile.reads():
                 source = self._sources.get(value, math.inf)
                 if place and (value, place) in made:
                     yield made[value, place]
