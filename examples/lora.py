@@ -54,6 +54,7 @@ parser.add_argument(
 parser.add_argument(
     "--activation-memory", type=float, default=1.0, help="the share of the activations to keep"
 )
+parser.add_argument("--memory-budget", help="the most that a step may take, such as 4GiB, or auto")
 parser.add_argument(
     "--master-weights",
     action=argparse.BooleanOptionalAction,
@@ -82,15 +83,15 @@ except (OSError, LookupError, ValueError) as error:
 
 vocabulary = huggingface_hub.hf_hub_download(args.model, "tokenizer.json")
 tokens = np.array(tokenizers.Tokenizer.from_file(vocabulary).encode(text).ids, "int32")
-if len(tokens) <= 10 * args.length + 10:
+if len(tokens) <= (fewest := max(args.length * 10 // 9 + 2, 20)):
     sys.exit(
-        f"The text needs over {10 * args.length + 10} tokens, so that a tenth can be held out. "
+        f"The text needs over {fewest} tokens, so that a tenth can be held out. "
         f"Received: {len(tokens)} in {args.text}. Give a longer text, or a smaller --length."
     )
 
 
-def examples(tokens: np.ndarray, starts: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    windows = tokens[starts[:, None] + np.arange(args.length + 1)]
+def examples(tokens: np.ndarray, starts: np.ndarray, length: int) -> tuple[dict, np.ndarray]:
+    windows = tokens[starts[:, None] + np.arange(length + 1)]
     inputs = windows[:, :-1]
     return {"token_ids": inputs, "padding_mask": np.ones_like(inputs)}, windows[:, 1:]
 
@@ -99,9 +100,10 @@ training, held_out = np.split(tokens, [len(tokens) * 9 // 10])
 starts = np.random.default_rng(0).integers(
     len(training) - args.length, size=args.steps * args.batch_size
 )
-x, y = examples(training, starts)
-starts = np.arange(0, len(held_out) - args.length, args.length)
-x_test, y_test = examples(held_out, starts[: HELD_OUT_BATCHES * args.batch_size])
+x, y = examples(training, starts, args.length)
+length = min(args.length, len(held_out) - 1)
+starts = np.arange(0, len(held_out) - length, length)
+x_test, y_test = examples(held_out, starts[: HELD_OUT_BATCHES * args.batch_size], length)
 print(f"{len(tokens):,} tokens; {y.size:,} to train on, and {y_test.size:,} held out")
 
 keras.utils.set_random_seed(0)
@@ -118,7 +120,13 @@ if not args.master_weights:
     optimizer = mg.LossScaleOptimizer(optimizer, 1, dynamic=False, master_weights=False)
 loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 model.compile(optimizer, loss, jit_compile=True)
-mg.attach(model, kernels=args.kernels, activation_memory=args.activation_memory)
+memory = {"activation_memory": args.activation_memory, "memory_budget": args.memory_budget}
+try:
+    mg.attach(model, kernels=args.kernels, **memory)
+except ValueError as error:
+    sys.exit(str(error))
+if args.memory_budget:
+    print(mg.memory_report(model, *examples(training, np.zeros(args.batch_size, int), args.length)))
 
 
 def perplexity() -> float:
