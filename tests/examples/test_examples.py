@@ -173,7 +173,7 @@ def test_a_memory_option_that_cant_work_is_refused(example, capsys, options):
     ("content", "message"),
     [
         (b"", "Received: 0"),
-        (b"Too short.", "needs over 650 tokens"),
+        (b"Too short.", "needs over 73 tokens"),
         (bytes(range(256)) * 9, "can't be read as text"),
         ("Un café.".encode("cp1252"), "can't decode byte 0xe9.*--encoding cp1252"),
         ("Tea.".encode("utf-16"), "can't decode byte 0xff.*--encoding utf-16"),

@@ -55,8 +55,10 @@ def attach(model: _Model, **options: Any) -> _Model:
 
     Args:
         model: Any Keras model.
-        **options: Keyword options of `GradientTape`, such as `kernels`. They are the defaults of
-            each tape that a step opens, and replace those of an earlier `attach`.
+        **options: `memory_budget`, and keyword options of `GradientTape`, such as `kernels`, which
+            are the defaults of each tape that a step opens. They replace those of an earlier
+            `attach`. A budget is the most that a step of `fit`, `evaluate` or `predict` may take
+            beside the weights and the optimizer's state: bytes, a size such as "6GiB", or "auto".
     """
     private.require_tensorflow_backend()
     tape_options.require_valid(options)
@@ -115,8 +117,8 @@ def install(**options: Any) -> contextlib.AbstractContextManager[Any]:
     `tf.GradientTape` that was taken earlier, or a `tf.function` traced earlier, stays stock.
 
     Args:
-        **options: Keyword options of `GradientTape`, such as `kernels`, as the defaults of every
-            tape. Those given to `attach` come first, and a second `install` adds to the first's.
+        **options: As for `attach`, as the defaults of every tape and every model. Those given to
+            `attach` come first, and a second `install` adds to the first's.
     """
     private.require_tensorflow_backend()
     tape_options.require_valid(options)
