@@ -66,6 +66,15 @@ def memory_report(
     shapes. If the model has a `memory_budget` or an `activation_memory`, the report shows the step
     with them and without. Like `fit`, it builds the model and the optimizer if it has to.
 
+    Examples:
+        >>> model = keras.Sequential([keras.layers.Dense(4096), keras.layers.Dense(1)])
+        >>> model.compile("adam", "mse")
+        >>> batch = tf.TensorSpec([65536, 8]), tf.TensorSpec([65536, 1])
+        >>> mg.memory_report(model, *batch).peak >= 2**30
+        True
+        >>> mg.memory_report(mg.attach(model, memory_budget="100MB"), *batch).peak <= 100e6
+        True
+
     Args:
         model: A compiled model.
         x: One batch of inputs, as data or as `tf.TensorSpec`s, or a dataset, whose first batch is
@@ -75,14 +84,6 @@ def memory_report(
 
     Returns:
         A report to print, show in a notebook or `.plot()`. Its `.peak` is in bytes.
-
-    >>> model = keras.Sequential([keras.layers.Dense(4096), keras.layers.Dense(1)])
-    >>> model.compile("adam", "mse")
-    >>> batch = tf.TensorSpec([65536, 8]), tf.TensorSpec([65536, 1])
-    >>> mg.memory_report(model, *batch).peak >= 2**30
-    True
-    >>> mg.memory_report(mg.attach(model, memory_budget="100MB"), *batch).peak <= 100e6
-    True
     """
     if not isinstance(model, keras.Model) or getattr(model, "optimizer", None) is None:
         raise ValueError(

@@ -1,7 +1,7 @@
 """A traced graph in the form that passes see, and the changes that they can make to it."""
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,7 @@ class Program:
         self.is_differentiable = True
         self.under_xla = graphs.under_xla()
         self.instructions: list[Instruction] = []
+        self._loop_functions: dict[Hashable, Any] = {}
         self._ops: dict[Instruction, tf.Operation] = {}
         self._instructions: dict[tf.Operation, Instruction] = {}
         self._read(self._graph.get_operations())
@@ -208,7 +209,7 @@ class Program:
         """Its outputs are the loop's results. It reads `replaced` values in place of their keys."""
         read = {x: replaced.get(x, x) for x, _ in loop.reads()}
         given = dict(zip(read, self._tensors(read.values()), strict=True))
-        results = tile_loops.traced(loop, self._ops, given)
+        results = tile_loops.traced(loop, self._ops, given, self._loop_functions)
         self._read_the_rest()
         added = self.instruction_of(results[0].op)
         added.loop = loop

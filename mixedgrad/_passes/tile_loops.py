@@ -2,9 +2,10 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from mixedgrad._dtypes import DIFFERENTIABLE, cast, widen
@@ -48,6 +49,20 @@ def _run(node: Node, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
     return graphs.copy_op(node.op, inputs)
 
 
+def _storing(masks: Container[Value], node: Node, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+    pairs = zip(node.attrs[0].op.outputs, _run(node, inputs), strict=True)
+    return [xla.stored(tensor) if value in masks else tensor for value, tensor in pairs]
+
+
+def _shared_masks(loop: TileLoop) -> set[Value]:
+    """XLA takes seconds to find that it shouldn't fuse the making of these into a softmax."""
+    ops = [tile.op for tile in loop.body]
+    if not graphs.under_xla() or all(op.type != "Softmax" for op in ops):
+        return set()
+    selections = (op for op in ops if op.type == "SelectV2")
+    return {op.inputs[0] for op in selections if op.inputs[0].dims != op.outputs[0].dims}
+
+
 def _written(total: tf.Tensor, part: tf.Tensor, start: Any) -> tf.Tensor:
     """XLA's own op does this fastest. It has no gradient, which a tile loop never needs."""
     if not graphs.under_xla():
@@ -82,11 +97,9 @@ class _Tracer:
 
     def _slice(self, start: Any, count: int, key: tuple[Value, Place | None]) -> tf.Tensor:
         value, place = key
-        tensor = self._given[value]
-        if place is None:  # XLA needs axes as constants, which a loop's inputs may not stay.
-            is_small = value.is_sized and math.prod(value.dims) <= _LARGEST_CONSTANT  # type: ignore[arg-type]
-            known = folded(tensor) if is_small and value.dtype.is_integer else None
-            return tensor if known is None else tf.constant(known, value.dtype)
+        tensor = tf.convert_to_tensor(self._given[value], value.dtype)
+        if place is None:
+            return tensor
         before, after = _around(value, place)
         whole = tf.reshape(tensor, [before, self._loop.length, after])
         part = tf.slice(whole, [0, start, 0], [before, count, after])
@@ -97,7 +110,9 @@ class _Tracer:
         cropping = Cropping(self._loop.crop, span, zero)
         outside: Callable[..., Any] = functools.cache(functools.partial(self._slice, start, count))
         nodes = [self._node(tile, start, count, cropping) for tile in self._loop.body]
-        run = functools.partial(cropping.run, _run)
+        run = functools.partial(
+            cropping.run, functools.partial(_storing, _shared_masks(self._loop))
+        )
         values: Any = evaluate(nodes, {}, run, outside=lambda key, _: outside(key))
         updated = []
         for (value, tile), total in zip(self._loop.results.items(), totals, strict=True):
@@ -159,12 +174,50 @@ class _Tracer:
         return [tf.reshape(cast(total, y.dtype), as_vector(y.dims)) for y, total in pairs]
 
 
+def _constant(tensor: tf.Tensor) -> np.ndarray | None:
+    """XLA needs axes as constants, which a loop's inputs may not stay."""
+    is_small = tensor.dtype.is_integer and tensor.shape.num_elements() <= _LARGEST_CONSTANT
+    known = folded(tensor) if is_small else None
+    return None if known is None else np.asarray(known)
+
+
+def _structure(
+    loop: TileLoop, ops: Mapping[Instruction, tf.Operation], given: Mapping[Value, Any]
+) -> Hashable:
+    """All that its trace depends on. Each layer of a deep model has loops with the same one."""
+    numbers: dict[Value, int] = {}
+
+    def named(value: Value) -> Hashable:
+        known = given.get(value)
+        constant = known.tobytes() if isinstance(known, np.ndarray) else None
+        return numbers.setdefault(value, len(numbers)), str(value.dims), value.dtype, constant
+
+    def described(tile: Tile) -> Hashable:
+        attrs = sorted(ops[tile.op].node_def.attr.items())
+        own = tuple((k, v.SerializeToString()) for k, v in attrs if not k.startswith("_"))
+        values = tuple(map(named, (*tile.op.inputs, *tile.op.outputs)))
+        cropped = loop.crop and loop.crop.tiles.get(tile)
+        return tile.op.type, own, values, tile[1:], cropped and cropped[1:]
+
+    arguments, body = tuple(map(named, given)), tuple(map(described, loop.body))
+    results = tuple((named(value), tile[1:]) for value, tile in loop.results.items())
+    return loop.length, loop.size, loop.crop and tuple(loop.crop.spans), arguments, body, results
+
+
 def traced(
-    loop: TileLoop, ops: Mapping[Instruction, tf.Operation], given: Mapping[Value, tf.Tensor]
+    loop: TileLoop,
+    ops: Mapping[Instruction, tf.Operation],
+    tensors: Mapping[Value, tf.Tensor],
+    functions: dict[Hashable, Any],
 ) -> list[tf.Tensor]:
     """The loop's results, from one call, so that a later pass sees it as one op."""
+    constants = {value: _constant(tensor) for value, tensor in tensors.items()}
+    arguments = {value: tensors[value] for value, known in constants.items() if known is None}
 
-    def tiles() -> list[tf.Tensor]:
-        return _Tracer(loop, ops, given).results()
+    def tiles(*given: tf.Tensor) -> list[tf.Tensor]:
+        return _Tracer(loop, ops, constants | dict(zip(arguments, given, strict=True))).results()
 
-    return tf.function(tiles, autograph=False).get_concrete_function()()
+    if (key := _structure(loop, ops, constants)) not in functions:
+        specs = (tf.TensorSpec(each.shape, each.dtype) for each in arguments.values())
+        functions[key] = tf.function(tiles, autograph=False).get_concrete_function(*specs)
+    return functions[key](*arguments.values())

@@ -144,6 +144,21 @@ def test_a_wide_gated_block(jit_compile):
     check(block, (normal(LENGTH, WIDTH), *kernels), jit_compile=jit_compile, whole=LENGTH * WORDS)
 
 
+def test_loops_share_a_trace_only_if_they_are_alike():
+    def layers(x, y):
+        for axis, alpha, scale in ((1, 0.1, 2), (1, 0.1, 3), (1, 0.7, 2), (0, 0.1, 2), (1, 0.1, 2)):
+            pairs = tf.nn.leaky_relu(tf.matmul(x, y, transpose_b=True) / scale, alpha)
+            x = x + tf.reduce_mean(pairs, axis)[:, None]
+        return tf.reduce_sum(x**2)
+
+    sources = normal(LENGTH, WIDTH), normal(LENGTH, WIDTH, seed=1)
+    graph = check(layers, sources, jit_compile=False, whole=LENGTH**2)
+    called = [
+        op.get_attr("f").name for op in graph.get_operations() if op.type == "PartitionedCall"
+    ]
+    assert len(set(called)) < len(called)
+
+
 @both_ways
 def test_a_second_derivative(jit_compile):
     def penalized(tape):
