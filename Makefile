@@ -31,7 +31,7 @@ bench: $(VENV)/has-$(BENCH_EXTRA) ## Measure accuracy, time and memory (ARGS=acc
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-pretrained: ## Measure error, spikes, memory and repairs on pretrained models (downloads them)
-	$(MAKE) bench VENV=.venv-finetune BENCH_EXTRA=finetune ARGS="$(or $(ARGS),pretrained bert t5)"
+	$(MAKE) bench VENV=.venv-finetune BENCH_EXTRA=finetune ARGS="$(or $(ARGS),pretrained bert t5 tiling long_text)"
 
 docs: $(VENV)/has-docs ## Build the site in site/
 	$(BIN)/mkdocs build --strict

@@ -15,14 +15,15 @@ PARTS = (
     "spikes",
     "startup",
 )
+WITH_KERAS_HUB = ("bert", "long_text", "pretrained", "t5", "tiling")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; the default is all")
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("out"), help="for plots")
     arguments = parser.parse_args()
-    if not set(arguments.parts) <= {*PARTS, "pretrained", "bert", "t5"}:  # Those need keras-hub.
-        parser.error(f"parts must be among {PARTS}")
+    if not set(arguments.parts) <= {*PARTS, *WITH_KERAS_HUB}:
+        parser.error(f"parts must be among {PARTS + WITH_KERAS_HUB}")
     arguments.out.mkdir(parents=True, exist_ok=True)
     for part in arguments.parts or PARTS:
         importlib.import_module(f"benchmarks.{part}").main(arguments.out)

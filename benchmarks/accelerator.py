@@ -45,10 +45,11 @@ _FREE_OPS = frozenset(
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """What `h100.py` reports: scratch bytes, and each kernel's name, arrays and seconds."""
+    """What `h100.py` reports: scratch bytes, each kernel, and the CPU seconds of compiling."""
 
     scratch: int
     kernels: list[dict[str, Any]]
+    compiling: float
 
     @property
     def seconds(self) -> float:

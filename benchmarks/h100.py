@@ -11,6 +11,7 @@ import os
 import pathlib
 import re
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -183,14 +184,18 @@ def main(paths: list[pathlib.Path]) -> None:
     ]
     devices = xla_client.DeviceList(tuple(topology.devices))
     for path in paths:
+        start = time.process_time()
         with mlir.make_ir_context():
             module = ir.Module.parse(path.read_text())
             program = topology.devices[0].client.compile(module, devices, options)
+        compiling = time.process_time() - start
         hlo = program.hlo_modules()[0].to_string()
         path.with_suffix(".hlo").write_text(hlo)
         scratch = program.get_compiled_memory_stats().temp_size_in_bytes
         listed = list(kernels(_computations(hlo)))
-        print(json.dumps({"scratch": scratch, "kernels": listed}), flush=True)
+        print(
+            json.dumps({"scratch": scratch, "kernels": listed, "compiling": compiling}), flush=True
+        )
 
 
 if __name__ == "__main__":

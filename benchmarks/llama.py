@@ -1,4 +1,4 @@
-"""A keras-hub Llama with random weights, and its whole training step as StableHLO."""
+"""A keras-hub Llama with random weights and LoRA, compiled for fine-tuning."""
 
 import keras
 import keras_hub
@@ -11,6 +11,14 @@ SMALL = {
     "intermediate_dim": 1536,
     "num_query_heads": 9,
     "num_key_value_heads": 3,
+}
+BILLION = {
+    "vocabulary_size": 128256,
+    "num_layers": 16,
+    "hidden_dim": 2048,
+    "intermediate_dim": 8192,
+    "num_query_heads": 32,
+    "num_key_value_heads": 8,
 }
 
 
