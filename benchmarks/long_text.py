@@ -1,5 +1,6 @@
 """Pretrained SmolLM2 under `memory_budget` on this machine: beside stock, then on 8,192 tokens."""
 
+import functools
 import os
 import pathlib
 import subprocess
@@ -25,9 +26,10 @@ def _step(model: keras.Model, tokens: np.ndarray) -> tuple[float, list[np.ndarra
     optimizer = keras.optimizers.Adam(0.0, beta_1=0.0)  # Its momentum is then the gradient.
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer, loss, jit_compile=True)
-    x, losses = {"token_ids": tokens[:, :-1], "padding_mask": tokens[:, :-1] >= 0}, []
-    before, peak = resident_peak(lambda: losses.append(model.train_on_batch(x, tokens[:, 1:])))
-    return float(losses[0]), [each.numpy() for each in optimizer._momentums], peak - before
+    x, logs = {"token_ids": tokens[:, :-1], "padding_mask": tokens[:, :-1] >= 0}, []
+    step = functools.partial(model.train_on_batch, x, tokens[:, 1:], return_dict=True)
+    before, peak = resident_peak(lambda: logs.append(step()))
+    return logs[0]["loss"], [each.numpy() for each in optimizer._momentums], peak - before
 
 
 def _beside_stock() -> None:
