@@ -45,15 +45,20 @@ _FREE_OPS = frozenset(
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """What `h100.py` reports: scratch bytes, each kernel, and the CPU seconds of compiling."""
+    """What `h100.py` reports: scratch bytes, kernels, host waits, and CPU seconds of compiling."""
 
     scratch: int
     kernels: list[dict[str, Any]]
+    waits: int
     compiling: float
 
     @property
     def seconds(self) -> float:
         return sum(kernel["seconds"] for kernel in self.kernels)
+
+    @property
+    def launches(self) -> int:
+        return sum(kernel["launches"] for kernel in self.kernels)
 
     def listing(self) -> str:
         return "".join(

@@ -147,6 +147,8 @@ def _kernel(each: Instruction, own: Computation, program: dict[str, Computation]
         "operands": list(map(str, operands)),
         "results": list(map(str, results)),
         "seconds": max(moved / BYTES_PER_SECOND, arithmetic) + SECONDS_PER_LAUNCH,
+        "bytes": moved,
+        "launches": 1,
     }
 
 
@@ -158,14 +160,19 @@ def kernels(program: dict[str, Computation], name: str = "ENTRY") -> Iterator[Ke
             if turns is None:
                 raise ValueError(f"The model needs a loop's trip count. Received: {each.name}.")
             for kernel in kernels(program, *each.calls("body")):
-                label, seconds = f"{turns[1]} x {kernel['name']}", kernel["seconds"]
-                yield kernel | {"name": label, "seconds": int(turns[1]) * seconds}
+                sums = {k: int(turns[1]) * kernel[k] for k in ("seconds", "bytes", "launches")}
+                yield kernel | sums | {"name": f"{turns[1]} x {kernel['name']}"}
         elif each.opcode in ("call", "conditional"):
             roles = ("to_apply", "branch_computations", "true_computation", "false_computation")
             arms = (list(kernels(program, arm)) for role in roles for arm in each.calls(role))
             yield from max(arms, key=lambda arm: sum(kernel["seconds"] for kernel in arm))
         elif each.opcode not in _NO_KERNEL:
             yield _kernel(each, program[name], program)
+
+
+def waits(program: dict[str, Computation]) -> int:
+    """The branches, at each of which the host waits for the device to tell it the way."""
+    return sum(each.opcode == "conditional" for own in program.values() for each in own.values())
 
 
 def main(paths: list[pathlib.Path]) -> None:
@@ -192,10 +199,9 @@ def main(paths: list[pathlib.Path]) -> None:
         hlo = program.hlo_modules()[0].to_string()
         path.with_suffix(".hlo").write_text(hlo)
         scratch = program.get_compiled_memory_stats().temp_size_in_bytes
-        listed = list(kernels(_computations(hlo)))
-        print(
-            json.dumps({"scratch": scratch, "kernels": listed, "compiling": compiling}), flush=True
-        )
+        computations = _computations(hlo)
+        figures = {"scratch": scratch, "waits": waits(computations), "compiling": compiling}
+        print(json.dumps(figures | {"kernels": list(kernels(computations))}), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Whole steps of `fit` under a limit on memory, modelled for an H100, beside stock Keras's."""
 
+import dataclasses
 import functools
 import gc
 import pathlib
@@ -21,8 +22,8 @@ TENTH = {"activation_memory": 0.1}
 ROWS = ((1, 8192, TENTH), (8, 1024, TENTH), (1, 32768, {"memory_budget": "6GiB"}))
 # Each model, its length, the numbers of leading layers in `keras.remat`, and our budgets in GiB.
 CURVES = {
-    "4 layers, 8,192 tokens": (llama.SMALL, 8192, (0, 1, 2, 3, 4), (16, 8, 4, 2, 1, 0.5)),
-    "1.2 billion parameters, 4,096 tokens": (llama.BILLION, 4096, (0, 8, 16), (64, 16, 8, 4, 2)),
+    "4 layers, 8,192 tokens": (llama.SMALL, 8192, (0, 1, 2, 3, 4), (16, 8, 4, 1, 0.5)),
+    "1.2 billion parameters, 4,096 tokens": (llama.BILLION, 4096, (0, 8, 16), (64, 16, 8, 4)),
 }
 
 
@@ -42,7 +43,7 @@ def _compiled(folder: pathlib.Path, model: keras.Model, specs: Any) -> accelerat
     tracing = time.process_time() - start
     path = folder / f"tiling_{len(list(folder.glob('tiling_*.mlir')))}.mlir"
     (program,) = accelerator.compiled_for_h100({path: text})
-    return accelerator.Program(program.scratch, program.kernels, program.compiling + tracing)
+    return dataclasses.replace(program, compiling=program.compiling + tracing)
 
 
 def _attached(model: keras.Model, options: dict[str, Any]) -> keras.Model:
