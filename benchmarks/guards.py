@@ -92,7 +92,7 @@ def _adversarial(wrapped: bool, policy: str, jit: bool) -> dict[str, Step]:
 
 
 def _modelled(out: pathlib.Path, blocks: int, widest: int, batch: int) -> str:
-    """Plain optimizers cost the most to guard, and have no branch, which the model can't time."""
+    """With plain optimizers, which cost the most to guard."""
     sources = {}
     for ours in (False, True):
         model = models.built(lambda: _GAN(_adam, blocks, widest), "mixed_bfloat16")

@@ -126,6 +126,15 @@ def listening(listener: Callable[[Access], None]) -> Iterator[None]:
         _listeners.remove(listener)
 
 
+def writers_among(ops: Iterable[tf.Operation]) -> dict[Any, list[tf.Operation]]:
+    """For the `ref()` of each resource handle, those of the ops that may write through it."""
+    found: dict[Any, list[tf.Operation]] = {}
+    for op in (op for op in ops if op.type not in _dependencies.RESOURCE_READ_OPS):
+        for handle in (each for each in op.inputs if each.dtype == tf.resource):
+            found.setdefault(handle.ref(), []).append(op)
+    return found
+
+
 def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
     """The dtype of the variable behind `handle`, or `None` for another kind of resource."""
     data = _variables.get_eager_safe_handle_data(handle)

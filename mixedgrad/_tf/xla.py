@@ -35,6 +35,19 @@ def stored(tensor: tf.Tensor) -> tf.Tensor:
     return _ops.xla_optimization_barrier([tensor])[0] if allowed else tensor
 
 
+def shared(scalar: tf.Tensor) -> tf.Tensor:
+    """The same value, for results of one shape that should come from one kernel.
+
+    XLA joins the GPU kernels that read the same operand, unless that is a scalar.
+    """
+    return stored(tf.stack([scalar, scalar]))[0] if is_available() else scalar
+
+
+def in_row_major(tensor: tf.Tensor) -> tf.Tensor:
+    """The same values, stored as a variable's are, whatever order their kernel gave them in."""
+    return tf.reshape(stored(tf.reshape(tensor, [-1])), tf.shape(tensor))
+
+
 def tied(tensors: Sequence[tf.Tensor], after: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """The same values, by way of arithmetic that XLA can't do before it has all of `after`."""
     firsts = (tf.math.real(tf.reshape(each, [-1])[:1]) for each in after)

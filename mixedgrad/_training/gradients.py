@@ -1,14 +1,20 @@
 """What the optimizer measures in a step's gradients before it uses them."""
 
+import collections
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from mixedgrad._dtypes import widen
-from mixedgrad._tf import graphs
+from mixedgrad._tf import graphs, xla
+
+_WIDTHS = (256, 4096, 65536)
+_PARTS = 4096  # A longer gradient is summed in this many parts first.
 
 
 def values_of(gradient: Any) -> tf.Tensor:
@@ -53,10 +59,40 @@ class Health(NamedTuple):
     norm: Callable[[], tf.Tensor]
 
 
+def _row_of_squares(gradient: tf.Tensor) -> tf.Tensor:
+    """A short row with the sum of the gradient's squares, whose length is one of `_WIDTHS`."""
+
+    def padded(row: tf.Tensor, length: int) -> tf.Tensor:
+        return row if row.shape[0] == length else tf.pad(row, [[0, length - row.shape[0]]])
+
+    row = tf.reshape(tf.square(gradient), [-1])
+    if row.shape[0] > _WIDTHS[-1]:
+        turns = math.ceil(row.shape[0] / _PARTS)
+        row = tf.reduce_sum(tf.reshape(padded(row, _PARTS * turns), [_PARTS, turns]), 1)
+    return padded(row, next(width for width in _WIDTHS if row.shape[0] <= width))
+
+
+def _in_few_kernels(gradients: Sequence[tf.Tensor]) -> tf.Tensor:
+    """XLA would give each sum one or two kernels, so rows of one width are summed together."""
+    rows, by_width = list(map(_row_of_squares, gradients)), collections.defaultdict(list)
+    for position, row in enumerate(rows):
+        by_width[row.shape[0]].append(position)
+    sums = [tf.reduce_sum(tf.stack([rows[i] for i in own]), 1) for own in by_width.values()]
+    return tf.gather(tf.concat(sums, 0), np.argsort(np.concatenate(list(by_width.values()))))
+
+
 def _squared_norms(gradients: Sequence[Any]) -> tf.Tensor:
-    squares = [tf.nn.l2_loss(_real(each)) for each in gradients]
-    dtype = tf.float64 if any(each.dtype == tf.float64 for each in squares) else tf.float32
-    return 2 * tf.stack([tf.cast(each, dtype) for each in squares] or [0.0])
+    real = list(map(_real, gradients)) or [tf.zeros([])]
+    dtype = tf.float64 if any(each.dtype == tf.float64 for each in real) else tf.float32
+    if graphs.under_xla() and all(x.dtype == dtype and x.shape.is_fully_defined() for x in real):
+        return _in_few_kernels(real)
+    return 2 * tf.stack([tf.cast(tf.nn.l2_loss(each), dtype) for each in real])
+
+
+def laid_out(gradient: Any) -> Any:
+    """cuDNN gives a filter's gradient in its own order, and XLA then copies each slot once more."""
+    is_filter = isinstance(gradient, tf.Tensor) and (gradient.shape.rank or 0) >= 4
+    return xla.in_row_major(gradient) if is_filter and xla.is_available() else gradient
 
 
 def examine(grads: Sequence[Any], variables: Sequence[Any], *, values_are_clipped: bool) -> Health:

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from mixedgrad._scoped import Scoped
 from mixedgrad._tape import gradient_tape
-from mixedgrad._tf import graphs, keras_internals, resources
+from mixedgrad._tf import graphs, keras_internals, resources, xla
 from mixedgrad._tf.distribution import read, write
 from mixedgrad._tf.patches import Patch, held
 from mixedgrad._tf.runtime import unconverted
@@ -237,7 +237,7 @@ class Guard:
         ours = [each for each in self._tallies() if isinstance(each, Tally)]
         used = [each for each in ours if id(each.optimizer) in ledger.used]
         ledger.counting = used or ours or [ledger.spare]
-        skipped = read(ledger.cause) != HEALTHY
+        skipped = xla.shared(read(ledger.cause) != HEALTHY)
         backups, metrics = self.journal.backups, self._metrics()
         rollback = Rollback(ledger, backups, self._updates, metrics, self._standard)
         rollback.finish(skipped, self._never_restored() | (self._conditional or set()))

@@ -87,7 +87,8 @@ class Journal:
         """True in the step's branches and loops too, but not in a function, whose trace is kept."""
         if tf.executing_eagerly() or self.graph is None:
             return self.is_on_top()
-        return graphs.outside_control_flow(graphs.current_graph()) is self.graph
+        chain = graphs.enclosing_graphs(graphs.current_graph())
+        return self.graph in chain[: chain.index(graphs.outside_control_flow(chain[0])) + 1]
 
     def take_recent(self) -> dict[int, Backup]:
         """The backups of the variables that were written since the last call."""

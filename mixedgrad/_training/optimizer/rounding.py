@@ -119,9 +119,3 @@ def apply(
     ]
     with views.seen_by(parts_of(inner), weights, slots):
         apply_inner(list(map(widen, grads)), seen)
-
-
-def compact(gradient: Any, variable: Any) -> Any:
-    """XLA stores what enters a branch, and a float32 gradient would be as large as Adam's slots."""
-    fits = graphs.under_xla() and isinstance(gradient, tf.Tensor) and is_rounded(variable)
-    return tf.cast(gradient, tf.bfloat16) if fits else gradient

@@ -8,11 +8,12 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._dtypes import widen
+from mixedgrad._tf import xla
 from mixedgrad._training import gradients
 from mixedgrad._training.guard import guard
 from mixedgrad._training.guard.ledger import HEALTHY
 from mixedgrad._training.guard.tallies import Tally
-from mixedgrad._training.optimizer import masters, rounding
+from mixedgrad._training.optimizer import conditional, masters, rounding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Update:
     def run(self, grads: Sequence[Any], cause: tf.Tensor) -> guard.Verdict:
         """`grads` are unscaled and summed over replicas. `cause` is any earlier reason to skip."""
         optimizer, spikes, variables = self.tally.optimizer, self.tally.spikes, self.variables
+        grads = list(map(gradients.laid_out, grads))
         inner, whole = optimizer.inner_optimizer, list(grads)
         is_clipped = gradients.is_clipped_by(inner)
         if is_clipped or spikes is not None:
@@ -35,13 +37,12 @@ class Update:
         usable, spike = (cause == HEALTHY) & ~health.unusable, tf.constant(False)
         if spikes is not None:
             spike = spikes.judge(health.norm(), optimizer.spike_factor, usable)
-        applied, given = usable & ~spike, whole if is_clipped else list(grads)
+        applied, given = xla.shared(usable & ~spike), whole if is_clipped else list(grads)
         if optimizer.master_weights:
             step = functools.partial(self._on_masters, given)
         else:
-            given = list(map(rounding.compact, given, variables))
             step = functools.partial(rounding.apply, inner, self.apply_inner, given, variables)
-        tf.cond(applied, step, lambda: None)
+        conditional.run_if(applied, step)
         self.tally.count(applied=applied, skipped=~applied, overflowed=~usable, spiked=spike)
         return guard.Verdict(cause, health.unusable, health.worst, spike)
 
