@@ -84,9 +84,12 @@ def pull_back_scaled(op: Op, cotangent: Scaled) -> list[Adjoint]:
             tf.reduce_sum(each, norm.axes, keepdims=True)
             for each in (inner, guarded(inner, first.normed()))
         )
+    # Any arithmetic on the sums alone, even `guarded`'s test for zero, would get its own kernel.
+    # Where a normed value isn't finite, its group's sum is either 0 or not finite either.
+    normed = second.normed()
+    along = normed_sum * tf.where(tf.math.is_finite(normed), normed, 0.0)
     by_x = times(second.given(rectified=norm.rectified), weight)
-    by_x -= guarded(normed_sum / count, second.normed())
-    by_x = guarded(by_x if norm.mean is None else by_x - plain_sum / count, gain)
+    by_x = guarded(by_x - (along if norm.mean is None else along + plain_sum) / count, gain)
 
     adjoints: list[Adjoint] = [None] * len(op.inputs)
     adjoints[0] = Scaled(by_x, cotangent.unit, cotangent.kernels, bounds=bounds)
