@@ -18,7 +18,7 @@ import mixedgrad as mg
 from benchmarks import accelerator, llama, models
 from benchmarks.timing import print_table
 
-TENTH = {"activation_memory": 0.1}
+TENTH, KIB_FOR_A_TOKEN = {"activation_memory": 0.1}, 128
 ROWS = ((1, 8192, TENTH), (8, 1024, TENTH), (1, 32768, {"memory_budget": "6GiB"}))
 # Each model, its length, the numbers of leading layers in `keras.remat`, and our budgets in GiB.
 CURVES = {
@@ -82,11 +82,13 @@ def _rows(compiled: Callable[..., accelerator.Program]) -> None:
 
 
 def _growth(compiled: Callable[..., accelerator.Program]) -> None:
-    model, rows = _attached(llama.llama(llama.SMALL), TENTH), []
+    model, rows = llama.llama(llama.SMALL), []
     for length in (4096, 8192, 16384, 40960):
-        scratch = compiled(model, llama.specs(1, length)).scratch
+        budget = {"memory_budget": KIB_FOR_A_TOKEN * 2**10 * length}
+        scratch = compiled(_attached(model, budget), llama.specs(1, length)).scratch
         rows.append([f"{length:,}", _mib(scratch), f"{scratch / length / 2**10:.0f}"])
-    print_table(f"By length, at {_named(TENTH)}", ["Tokens", "Scratch", "KiB for each token"], rows)
+    title = f"By length, with a budget of {KIB_FOR_A_TOKEN} KiB for each token"
+    print_table(title, ["Tokens", "Scratch", "KiB for each token"], rows)
 
 
 def _reports(compiled: Callable[..., accelerator.Program]) -> None:
