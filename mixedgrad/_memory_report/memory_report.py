@@ -70,9 +70,10 @@ def memory_report(
         >>> model = keras.Sequential([keras.layers.Dense(4096), keras.layers.Dense(1)])
         >>> model.compile("adam", "mse")
         >>> batch = tf.TensorSpec([65536, 8]), tf.TensorSpec([65536, 1])
-        >>> mg.memory_report(model, *batch).peak >= 2**30
+        >>> mixedgrad.memory_report(model, *batch).peak >= 2**30
         True
-        >>> mg.memory_report(mg.attach(model, memory_budget="100MB"), *batch).peak <= 100e6
+        >>> model = mixedgrad.attach(model, memory_budget="100MB")
+        >>> mixedgrad.memory_report(model, *batch).peak <= 100e6
         True
 
     Args:

@@ -15,7 +15,7 @@ Watch = tuple[int, tf.Graph | None, int]  # A key, and the graph and position at
 
 
 @dataclasses.dataclass
-class Span:
+class OpRange:
     """The ops that `graph` gained while the tape was recording."""
 
     graph: tf.Graph
@@ -32,7 +32,7 @@ class GraphReader:
         self._containers: list[int] = []  # Positions of the loops, branches and calls.
         self._watches = self._spans = self._position = 0
 
-    def read(self, spans: Sequence[Span], watches: Sequence[Watch]) -> Snapshot:
+    def read(self, spans: Sequence[OpRange], watches: Sequence[Watch]) -> Snapshot:
         snapshot, last = self.snapshot, spans[-1]
         unread = self._spans < len(spans) - 1 or self._position != last.stop
         if unread or self._watches < len(watches):

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._record import graph_nodes
-from mixedgrad._record.graph_reader import GraphReader, Span, Watch
+from mixedgrad._record.graph_reader import GraphReader, OpRange, Watch
 from mixedgrad._record.numerics import Checker
 from mixedgrad._record.snapshot import Mark, Snapshot
 from mixedgrad._rules import Node, Walker
@@ -39,7 +39,7 @@ class Record:
         self.variables: dict[int, tf.Variable] = {}
         self.prepared_calls: dict[int, Node] = {}  # Graph calls, by their first output's key.
         self._boundaries: list[int] = []
-        self._spans: list[Span] = []
+        self._spans: list[OpRange] = []
         self._watches: list[Watch] = []
         self._eager = Snapshot(self.nodes, self.tracked, self.marks, self._boundaries)
         self._reader: GraphReader | None = None
@@ -51,7 +51,7 @@ class Record:
         self.began_stopped = runtime.recording_is_stopped()
         if not self.eager:
             graph = graphs.current_graph()
-            self._spans.append(Span(graph, graph.num_operations()))
+            self._spans.append(OpRange(graph, graph.num_operations()))
         if self.eager or self._spans[0].graph is not self._spans[-1].graph:
             self._reader = None
 
@@ -98,20 +98,20 @@ class Record:
             self._reader = reader
         return reader.read(spans, self._watches)
 
-    def _new_reader(self, spans: Sequence[Span]) -> GraphReader:
+    def _new_reader(self, spans: Sequence[OpRange]) -> GraphReader:
         aliases = graph_nodes.capture_aliases({span.graph: None for span in spans})
         eager = self.tracked - self.watched_in_graphs()
         tracked = {aliases.get(key, key) for key in eager}
         start = Snapshot(list(self.nodes), tracked, list(self.marks), self._boundaries, aliases)
         return GraphReader(start, self.prepared_calls)
 
-    def _unfinished_bodies(self) -> list[Span]:
+    def _unfinished_bodies(self) -> list[OpRange]:
         """The loop bodies and branches, opened on this tape, that we are being called from."""
         last = self._spans[-1]
         chain = [] if tf.executing_eagerly() else graphs.enclosing_graphs(graphs.current_graph())
         if last.stop is not None or last.graph not in chain:
             return []
-        return [Span(graph, 0) for graph in reversed(chain[: chain.index(last.graph)])]
+        return [OpRange(graph, 0) for graph in reversed(chain[: chain.index(last.graph)])]
 
     def release(self, snapshot: Snapshot) -> None:
         """Lets go of every tensor, and keeps what `explain` needs."""
