@@ -1,5 +1,6 @@
 """What the optimizer measures in a step's gradients before it uses them."""
 
+import bisect
 import collections
 import functools
 import math
@@ -59,26 +60,29 @@ class Health(NamedTuple):
     norm: Callable[[], tf.Tensor]
 
 
+def _padded(row: tf.Tensor, length: int) -> tf.Tensor:
+    return row if row.shape[0] == length else tf.pad(row, [[0, length - row.shape[0]]])
+
+
 def _row_of_squares(gradient: tf.Tensor) -> tf.Tensor:
-    """A short row with the sum of the gradient's squares, whose length is one of `_WIDTHS`."""
-
-    def padded(row: tf.Tensor, length: int) -> tf.Tensor:
-        return row if row.shape[0] == length else tf.pad(row, [[0, length - row.shape[0]]])
-
+    """A row with the sum of the gradient's squares, no longer than the last of `_WIDTHS`."""
     row = tf.reshape(tf.square(gradient), [-1])
-    if row.shape[0] > _WIDTHS[-1]:
-        turns = math.ceil(row.shape[0] / _PARTS)
-        row = tf.reduce_sum(tf.reshape(padded(row, _PARTS * turns), [_PARTS, turns]), 1)
-    return padded(row, next(width for width in _WIDTHS if row.shape[0] <= width))
+    if row.shape[0] <= _WIDTHS[-1]:
+        return row
+    turns = math.ceil(row.shape[0] / _PARTS)
+    return tf.reduce_sum(tf.reshape(_padded(row, _PARTS * turns), [_PARTS, turns]), 1)
 
 
 def _in_few_kernels(gradients: Sequence[tf.Tensor]) -> tf.Tensor:
-    """XLA would give each sum one or two kernels, so rows of one width are summed together."""
-    rows, by_width = list(map(_row_of_squares, gradients)), collections.defaultdict(list)
+    """XLA would give each sum one or two kernels, so rows of like length are summed together."""
+    rows, groups = list(map(_row_of_squares, gradients)), collections.defaultdict(list)
     for position, row in enumerate(rows):
-        by_width[row.shape[0]].append(position)
-    sums = [tf.reduce_sum(tf.stack([rows[i] for i in own]), 1) for own in by_width.values()]
-    return tf.gather(tf.concat(sums, 0), np.argsort(np.concatenate(list(by_width.values()))))
+        groups[bisect.bisect_left(_WIDTHS, row.shape[0])].append(position)
+    sums = []
+    for own in groups.values():
+        longest = max(rows[i].shape[0] for i in own)
+        sums.append(tf.reduce_sum(tf.stack([_padded(rows[i], longest) for i in own]), 1))
+    return tf.gather(tf.concat(sums, 0), np.argsort(np.concatenate(list(groups.values()))))
 
 
 def _squared_norms(gradients: Sequence[Any]) -> tf.Tensor:
