@@ -14,6 +14,7 @@ PARTS = (
     "penalties",
     "spikes",
     "startup",
+    "whole_step",
 )
 WITH_KERAS_HUB = ("bert", "long_text", "pretrained", "t5", "tiling")
 

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 import mixedgrad as mg
-from benchmarks import accelerator, llama, models
+from benchmarks import accelerator, llama, models, whole_step
 from benchmarks.timing import print_table
 
 TENTH, KIB_FOR_A_TOKEN = {"activation_memory": 0.1}, 128
@@ -96,8 +96,7 @@ def _reports(compiled: Callable[..., accelerator.Program]) -> None:
         [],
         (("bfloat16", {}), ("float16", {}), ("bfloat16", {"activation_memory": 0.25})),
     )
-    built = accelerator.MODELS | {"ResNet-50": (models.resnet50_in_blocks, 128)}
-    for name, (build, batch) in built.items():
+    for name, (build, batch) in whole_step.MODELS.items():
         rows.append([name])
         for dtype, options in columns:
             model = _attached(models.built(build, f"mixed_{dtype}"), options)
