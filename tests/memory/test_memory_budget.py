@@ -192,6 +192,22 @@ def test_a_bad_batch_is_skipped(planned, policy):
     assert is_tiled(planned)
 
 
+def test_a_resumed_run_is_the_unbroken_one(planned, tmp_path):
+    def make():
+        model = decoder("mixed_float16", dropout=0.2)
+        model.get_layer("head").enable_lora(2)
+        return prepared(model, jit_compile=True, memory_budget="130kB")
+
+    unbroken, resumed = make(), make()
+    fit(unbroken)
+    mg.save_state(unbroken, tmp_path / "state")
+    mg.load_state(resumed, tmp_path / "state")
+    assert fit(resumed) == fit(unbroken)
+    models.assert_same(models.state(resumed), models.state(unbroken))
+    assert int(resumed.optimizer.iterations) == 4
+    assert is_tiled(planned)
+
+
 def test_install_gives_every_model_the_budget_until_it_ends(planned):
     model, (x, y, _) = models.compiled(decoder()), text()
     calls = (
