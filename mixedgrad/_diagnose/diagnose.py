@@ -22,7 +22,7 @@ from mixedgrad._stabilize.stabilize import NoCureError, Plan, in_both_modes, pla
 from mixedgrad._stabilize.trials import floats_in
 from mixedgrad._tape import tape_options
 from mixedgrad._tape.gradient_tape import GradientTape, record_of, resolved_kernels
-from mixedgrad._tf import keras_internals
+from mixedgrad._tf import devices, keras_internals
 from mixedgrad._tf.runtime import StockTape
 from mixedgrad._training.gradients import is_overwritten
 
@@ -165,7 +165,8 @@ def diagnose(
     dtype = next(
         (half for half in (tf.float16, tf.bfloat16) if half in halves.values()), tf.float32
     )
-    floor = _ours(batch, "float32")
+    with devices.without_tf32():
+        floor = _ours(batch, "float32")
     ours = floor if resolved_kernels(kernels) == "float32" else _ours(batch, kernels)
     stock, scale = _stock_gradients(batch, dtype, is_hopeless=not all_finite(floor))
     modes = in_both_modes([batch])

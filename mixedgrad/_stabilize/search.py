@@ -20,7 +20,7 @@ from mixedgrad._stabilize.batches import Batch
 from mixedgrad._stabilize.findings import Finding, Trouble, path_of
 from mixedgrad._stabilize.tracing import layers_that_fail
 from mixedgrad._stabilize.trials import Attempt, LayerCall, Trial, error_of, floats_in
-from mixedgrad._tf import keras_internals, keras_layers
+from mixedgrad._tf import devices, keras_internals, keras_layers
 
 # What a layer raises when it is given a dtype that it doesn't expect.
 _MISMATCHES = (TypeError, ValueError, RuntimeError, tf.errors.InvalidArgumentError)
@@ -105,7 +105,7 @@ class Search:
         layers = list(filter(self._can_move, self._kept))
         self._move(layers)
         try:
-            with moves.CALLS:
+            with moves.CALLS, devices.without_tf32():
                 yield
         finally:
             self._move_back(each for each in layers if each in self._undo)

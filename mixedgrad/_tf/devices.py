@@ -1,4 +1,7 @@
-"""How much memory a device has free."""
+"""Whether there is a GPU, how exact its float32 is, and how much memory a device has free."""
+
+import contextlib
+from collections.abc import Iterator
 
 import psutil
 import tensorflow as tf
@@ -7,6 +10,24 @@ from mixedgrad._tf.private import private
 
 _devices = private("tensorflow.python.client.device_lib", "list_local_devices")
 _eager = private("tensorflow.python.eager.context", "context")
+
+
+def gpu_type() -> str | None:
+    """The type of this machine's GPUs, if XLA can compile for them. It can't for Apple's."""
+    has_one = tf.test.is_built_with_gpu_support() and tf.config.get_visible_devices("GPU")
+    return "GPU" if has_one else None
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Recent GPUs round a float32 product's operands to float16's 11 bits, unless told not to."""
+    was_on = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        if was_on:  # Only then: the switch is the process's, and another thread may have used it.
+            tf.config.experimental.enable_tensor_float_32_execution(True)
 
 
 def free_bytes(requested: str) -> int:
