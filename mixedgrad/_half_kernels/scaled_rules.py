@@ -85,9 +85,10 @@ def added(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
     if any(each is None and needed for each, needed in zip(axes, op.needs, strict=True)):
         return None
     sums = any(itertools.compress(axes, op.needs))
-    if sums and cotangent.values.dtype == tf.float16 and not xla.is_available():
+    values = cotangent.values
+    if sums and values.dtype == tf.float16 and not scaling.sums_in_one_kernel(values):
         # The sum has to measure it, and the next product need not do that again.
-        bounds = Bounds(scaling.peak(cotangent.values), math.inf, ())
+        bounds = Bounds(scaling.peak(values), math.inf, ())
         cotangent = dataclasses.replace(cotangent, bounds=bounds)
     return [
         _unbroadcast(cotangent, operand, each) if needed else None

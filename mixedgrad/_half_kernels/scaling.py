@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from mixedgrad._dtypes import widen
 from mixedgrad._half_kernels.kernel_choice import emulated
+from mixedgrad._pieces import marking
 from mixedgrad._rules.scaled import Scaled
 from mixedgrad._shapes import as_vector, dims_of, estimated_size, size_of
 from mixedgrad._tf import graphs, xla
@@ -76,6 +77,11 @@ def _rounded(tensor: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
     return tf.cast(widen(tensor) * factor, tf.float16)
 
 
+def sums_in_one_kernel(values: tf.Tensor) -> bool:
+    """Whether XLA will join a cast of these values to the sum that reads it."""
+    return xla.is_available() or (values.dtype == tf.float16 and marking.will_be_fused(values))
+
+
 def summed(values: tf.Tensor, axes: Sequence[int], kernels: str, largest: Any = None) -> tf.Tensor:
     """Sums in float32. `largest` is the `peak` of float16 values, if that is known.
 
@@ -85,7 +91,7 @@ def summed(values: tf.Tensor, axes: Sequence[int], kernels: str, largest: Any = 
     leading = list(axes) == list(range(len(axes)))
     # float16 can't hold the weight that averages more rows than this.
     few = estimated_size(values.shape[: len(axes)]) <= 2**24
-    if values.dtype == tf.float32 or xla.is_available() or not (leading and few):
+    if values.dtype == tf.float32 or sums_in_one_kernel(values) or not (leading and few):
         return tf.reduce_sum(widen(values), axes)
     dims = dims_of(values)
     rows, kept = size_of(dims[: len(axes)]), dims[len(axes) :]

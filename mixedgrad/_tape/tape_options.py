@@ -10,10 +10,12 @@ from mixedgrad._half_kernels.kernel_choice import KERNELS
 from mixedgrad._memory import budgets
 from mixedgrad._memory.choice import step_pass_for
 from mixedgrad._passes.pipeline import whole_step
+from mixedgrad._pieces import permission
 from mixedgrad._scoped import Scoped
 
 TapeOptions = Mapping[str, Any]
-_NAMES = ("activation_memory", "check_numerics", "kernels", "memory_budget", "rescale")
+_OF_A_STEP = ("compile_pieces", "memory_budget")
+_NAMES = ("activation_memory", "check_numerics", "kernels", "rescale", *_OF_A_STEP)
 OPTIMIZERS_NAMES = (
     *("initial_scale", "dynamic_growth_steps", "dynamic", "min_scale", "max_scale", "hysteresis"),
     *("max_consecutive_skips", "spike_factor", "master_weights"),
@@ -35,10 +37,11 @@ def require_valid(options: TapeOptions) -> None:
         )
     if unknown:
         raise TypeError(
-            "Options must be keyword options of GradientTape, or memory_budget: "
+            "Options must be keyword options of GradientTape, or of a whole step: "
             f"{', '.join(_NAMES)}. Received: {', '.join(unknown)}."
         )
-    require_flags(**{name: options.get(name) for name in ("check_numerics", "rescale")})
+    flags = "check_numerics", "compile_pieces", "rescale"
+    require_flags(**{name: options.get(name) for name in flags})
     budgets.require_valid(options.get("memory_budget"))
     kernels = options.get("kernels", "auto")
     is_known = isinstance(kernels, str) and kernels in KERNELS
@@ -61,13 +64,14 @@ def planned(step: Callable[[], Any]) -> Any:
     """Calls a whole step, and runs the passes that the options in force ask for."""
     options = in_force()
     budget, share = options.get("memory_budget"), options.get("activation_memory", 1)
-    return whole_step(step, step_pass_for(budget, share))
+    with permission.in_a_step(wanted=options.get("compile_pieces", True)):
+        return whole_step(step, step_pass_for(budget, share))
 
 
 def with_defaults(constructor: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
     @functools.wraps(constructor)
     def construct(*args: Any, **kwargs: Any) -> None:
-        defaults = {name: each for name, each in in_force().items() if name != "memory_budget"}
+        defaults = {name: each for name, each in in_force().items() if name not in _OF_A_STEP}
         constructor(*args, **defaults | kwargs)
 
     return construct

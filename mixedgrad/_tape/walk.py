@@ -4,6 +4,7 @@ A record lists ops in the order in which they ran, so going backwards visits eve
 tensor before its producer.
 """
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +18,7 @@ from mixedgrad._dtypes import DIFFERENTIABLE
 from mixedgrad._fusion import fusing
 from mixedgrad._jacobians import forward_mode
 from mixedgrad._memory.checkpoints import restoring
+from mixedgrad._pieces import marking, permission
 from mixedgrad._record import graph_nodes, recorder
 from mixedgrad._record.numerics import Checker
 from mixedgrad._record.pruning import carries_adjoint, prune
@@ -52,6 +54,23 @@ class Walk:
         `declined` collects the (output, input) keys for which a rule returned `None`, and `visits`
         the steps that ran.
         """
+        with marking.fused() if self._scales(steps) else contextlib.nullcontext():
+            return self._run(steps, seeds, sources, declined, visits)
+
+    def _scales(self, steps: Sequence[Step]) -> bool:
+        """Whether it may scale float16 cotangents, which takes many passes over them op by op."""
+        outputs = (y for step in steps for y in step.node.outputs)
+        is_wanted = self.options.kernels != "float32" and permission.is_given()
+        return is_wanted and any(y.dtype == tf.float16 for y in outputs)
+
+    def _run(
+        self,
+        steps: list[Step],
+        seeds: Iterable[tuple[Any, Adjoint]],
+        sources: Sequence[Any],
+        declined: set[tuple[int, int]] | None,
+        visits: list[Visit] | None,
+    ) -> list[Adjoint]:
         walk = self if _lists_stay_inside(steps) else self.with_options(wide_lists=False)
         adjoints, found = Adjoints(), dict.fromkeys(sources)
         memory = restoring.Restorer(self)

@@ -1,6 +1,7 @@
-"""Ops that only XLA can run. TensorFlow has neither a gradient nor a batching rule for them."""
+"""Ops that only XLA can run, which have no gradient or batching rule, and ways to call on XLA."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -14,6 +15,11 @@ _ops = private(
     "xla_optimization_barrier",
 )
 _data = private("tensorflow.compiler.xla.xla_data_pb2", "DotDimensionNumbers")
+_config = private("tensorflow.python.framework.config", "is_op_determinism_enabled")
+_eager = private("tensorflow.python.eager.context", "Context.get_compiler_ir")
+private("tensorflow", "Operation._set_attr")
+
+is_determinism_on = _config.is_op_determinism_enabled
 
 # In 2.19 a barrier fails to compile if its size depends on the data, as after `tf.boolean_mask`.
 _BARRIER_TAKES_ANY_SIZE = version() >= (2, 22)
@@ -98,3 +104,24 @@ def product_axes(attribute: bytes) -> tuple[Axes, Axes]:
 
 def written_into(whole: tf.Tensor, piece: tf.Tensor, begin: tf.Tensor) -> tf.Tensor:
     return _ops.xla_dynamic_update_slice(whole, piece, begin)
+
+
+def mark_for_compiling(op: tf.Operation) -> None:
+    """As `tf.xla.experimental.jit_scope` does, for an op that exists already."""
+    op._set_attr("_XlaCompile", tf.compat.v1.AttrValue(b=True))
+
+
+def problem_in_lowering(function: Any, device: str) -> str | None:
+    """What keeps a concrete function from being translated for XLA, with 8 for unknown lengths."""
+    specs = [
+        tf.TensorSpec([8 if dim is None else dim for dim in spec.shape], spec.dtype)
+        for spec in tf.nest.flatten(function.structured_input_signature)
+    ]
+    try:
+        with tf.init_scope():
+            _eager.context().get_compiler_ir(
+                device, None, function.name, specs, function.captured_inputs, "hlo_serialized"
+            )
+    except (ValueError, tf.errors.OpError) as error:
+        return str(error).splitlines()[0]
+    return None

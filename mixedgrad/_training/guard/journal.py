@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from mixedgrad._pieces import marking, permission
 from mixedgrad._scoped import Scoped
 from mixedgrad._tf import distribution, graphs, resources
 from mixedgrad._tf.runtime import key_of
@@ -44,12 +45,15 @@ def _spoiled(backup: Backup) -> tf.Tensor:
 def first_spoiled(backups: Sequence[Backup]) -> tf.Tensor:
     """The position of the first one that has gained an inf or NaN, or else their number."""
     # XLA gives each reduction a kernel, so a weight and its slots share one.
-    by_shape = collections.defaultdict(list)
-    for position, spoiled in enumerate(map(_spoiled, backups)):
-        where = spoiled if graphs.under_xla() else tf.reduce_any(spoiled)
-        by_shape[tuple(where.shape)].append(tf.where(where, position, len(backups)))
-    firsts = [tf.reduce_min(functools.reduce(tf.minimum, each)) for each in by_shape.values()]
-    return tf.reduce_min([*firsts, len(backups)])
+    by_shape, none = collections.defaultdict(list), float(len(backups))
+    is_compiled = graphs.under_xla() or permission.is_given()
+    with marking.fused():
+        for position, spoiled in enumerate(map(_spoiled, backups)):
+            where = spoiled if is_compiled else tf.reduce_any(spoiled)
+            by_shape[tuple(where.shape)].append(tf.where(where, float(position), none))
+        # In floats, since TensorFlow finds the least of some integers on the host.
+        firsts = [tf.reduce_min(functools.reduce(tf.minimum, each)) for each in by_shape.values()]
+        return tf.cast(tf.reduce_min([*firsts, none]), tf.int64)
 
 
 def key(variable: Any) -> int:

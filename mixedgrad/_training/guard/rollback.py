@@ -39,7 +39,7 @@ class Rollback:
         if graphs.under_xla():  # Selects fuse, while a branch would make a GPU wait for the host.
             self._take_back(skipped, left_alone)
         else:
-            tf.cond(skipped, lambda: self._take_back(None, left_alone), lambda: None)
+            tf.cond(skipped, lambda: self._take_back(None, left_alone), lambda: None, name="undo")
         for flag in (self.ledger.measured, self.ledger.counted):
             write(flag, code_if(skipped, read(flag), 1))
         for tally in self.ledger.counting:  # The step may have applied none of them.

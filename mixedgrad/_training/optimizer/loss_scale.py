@@ -365,10 +365,13 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         if step is None and not tf.executing_eagerly():
             self._own_traces.add(graphs.outside_control_flow(graphs.current_graph()))
         apply_inner = self._pending.apply_inner or self.inner_optimizer.apply
+        unscaled = self._unscaler(grads, variables, step)
+        if tf.distribute.has_strategy():  # Before they are summed, which this does in float32.
+            grads, unscaled = unscaled(grads), list
         update = functools.partial(
             replicas.update_together,
-            Update(tally_of(self), variables, self._master_of, apply_inner).run,
-            self._true_gradients(grads, variables, step),
+            Update(tally_of(self), variables, self._master_of, apply_inner, unscaled).run,
+            grads,
             variables,
             [self.dynamic_scale, keras_internals.raw_iterations(self.inner_optimizer)],
         )
@@ -392,13 +395,14 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         usable = filter(graphs.is_in_scope, losses)
         return tf.reduce_all([True, *(tf.reduce_all(tf.math.is_finite(x)) for x in usable)])
 
-    def _true_gradients(
+    def _unscaler(
         self, grads: Sequence[Any], variables: Sequence[Any], step: guard.Guard | None
-    ) -> list[Any]:
+    ) -> Callable[[Sequence[Any]], list[Any]]:
+        """The function that gives the true gradients from these."""
         scaled, self._pending.scaled = self._pending.scaled, None
         # Someone who unscaled only to look at the gradients passes the scaled ones here.
         if not self._scales or (scaled is not None and scaled.isdisjoint(_keys(grads))):
-            return list(grads)
+            return list
         if self.dynamic or self._initial_scale != 1:
             if not (self._loss_was_scaled if self._step_scales is None else self._step_scales):
                 warn_once(
@@ -409,9 +413,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
                 )
             if step is not None:
                 step.look_for_clipping(grads, variables, tally_of(self).scale())
-        return [
+        return lambda given: [
             gradient if gradients.is_overwritten(variable) else self._unscale(gradient)
-            for gradient, variable in zip(grads, variables, strict=True)
+            for gradient, variable in zip(given, variables, strict=True)
         ]
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:

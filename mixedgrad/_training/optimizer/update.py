@@ -13,7 +13,7 @@ from mixedgrad._training import gradients
 from mixedgrad._training.guard import guard
 from mixedgrad._training.guard.ledger import HEALTHY
 from mixedgrad._training.guard.tallies import Tally
-from mixedgrad._training.optimizer import conditional, masters, rounding
+from mixedgrad._training.optimizer import compiled_update, conditional, masters, rounding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +24,16 @@ class Update:
     variables: list[Any]
     master_of: masters.Masters
     apply_inner: Callable[[Sequence[Any], Sequence[Any]], Any]
+    unscaled: Callable[[Sequence[Any]], list[Any]]
 
     def run(self, grads: Sequence[Any], cause: tf.Tensor) -> guard.Verdict:
-        """`grads` are unscaled and summed over replicas. `cause` is any earlier reason to skip."""
+        """`grads` are summed over replicas. `cause` is any earlier reason to skip."""
+        inner = self.tally.optimizer.inner_optimizer
+        return compiled_update.run(self._run, inner, self.variables, grads, cause)
+
+    def _run(self, grads: Sequence[Any], cause: tf.Tensor) -> guard.Verdict:
         optimizer, spikes, variables = self.tally.optimizer, self.tally.spikes, self.variables
-        grads = list(map(gradients.laid_out, grads))
+        grads = list(map(gradients.laid_out, self.unscaled(grads)))
         inner, whole = optimizer.inner_optimizer, list(grads)
         is_clipped = gradients.is_clipped_by(inner)
         if is_clipped or spikes is not None:
