@@ -15,6 +15,7 @@ PARTS = (
     "spikes",
     "startup",
     "whole_step",
+    "without_xla",
 )
 WITH_KERAS_HUB = ("bert", "long_text", "pretrained", "t5", "tiling")
 

@@ -25,8 +25,6 @@ MODELS = {
     "Residual CNN": (models.residual_cnn, 128),
     "Transformer": (lambda: models.transformer(2, 512, 768, heads=12), 32),
 }
-# Batch norm runs in float32 on both tapes, and hides what the rest of a CNN costs.
-UNCOMPILED_MODELS = MODELS | {"Plain CNN": (lambda: models.cnn(64, 64, batch_norm=False), 128)}
 DTYPES = ("bfloat16", "float16")
 OUR_TAPE = functools.partial(mg.GradientTape, kernels="half")
 
@@ -35,11 +33,6 @@ _ENVIRONMENT = _HERE.parent / ".venv-h100"
 _COMPILER = (
     *("jax==0.10.2", "jax-cuda12-pjrt==0.10.2", "jax-cuda12-plugin==0.10.2"),
     *("nvidia-cuda-nvcc-cu12", "nvidia-cuda-runtime-cu12"),
-)
-# These return a view of a buffer, or a constant, or read only a shape.
-_FREE_OPS = frozenset(
-    """Bitcast Const ExpandDims Identity IdentityN Placeholder Rank ReadVariableOp Reshape Shape
-    ShapeN Size Squeeze StopGradient""".split()  # noqa: SIM905
 )
 
 
@@ -82,6 +75,8 @@ def _compilers_python() -> pathlib.Path:
 
 def compiled_for_h100(sources: dict[pathlib.Path, str]) -> list[Program]:
     """Compiles each StableHLO text, and leaves it, its HLO and its kernels beside its path."""
+    if not sources:
+        return []
     for path, text in sources.items():
         path.write_text(text)
     command = [_compilers_python(), "-P", _HERE / "h100.py", *sources]
@@ -110,39 +105,25 @@ def stablehlo(model: keras.Model, batch: int, tape: Any) -> str:
 
 def stablehlo_of(step: Callable[..., Any], specs: list[Any]) -> str:
     function = tf.function(step, jit_compile=True, autograph=False)
-    text = function.experimental_get_compiler_ir(*specs)(stage="stablehlo")
+    return for_jax(function.experimental_get_compiler_ir(*specs)(stage="stablehlo"))
+
+
+def for_jax(text: str) -> str:
+    """TensorFlow's StableHLO has one op that isn't in the standard."""
     return re.sub(r'"?mhlo\.copy"?', lambda m: m[0].replace("mhlo.copy", "stablehlo.convert"), text)
 
 
-def stablehlo_of_fit(model: keras.Model, specs: Any) -> str:
-    """Of the whole step that `fit` hands to XLA: with the guard, the update and the metrics."""
+def step_of_fit(model: keras.Model, specs: Any) -> Callable[..., Any]:
+    """The whole step, with the guard, the update and the metrics. It takes a flattened batch."""
     model._symbolic_build(data_batch=specs)
     with mock.patch.object(type(model), "_make_function", autospec=True) as made:
         model.make_train_function(force=True)
     model.train_function, step = None, made.call_args.args[1]
-    flat = tf.nest.flatten(specs)
-    return stablehlo_of(lambda *data: step(tf.nest.pack_sequence_as(specs, data)), flat)
+    return lambda *data: step(tf.nest.pack_sequence_as(specs, data))
 
 
-def traffic(model: keras.Model, batch: int, tape: Any) -> list[tuple[tf.Operation, int]]:
-    """Each op that the step needs without XLA, and the bytes of its operands and results."""
-    gradients, specs = _step(model, batch, tape)
-    graph = tf.function(gradients, autograph=False).get_concrete_function(*specs).graph
-    needed, moved = {tensor.op for tensor in graph.outputs}, []
-    for op in reversed(graph.get_operations()):
-        if op in needed:
-            reads_values = op.type not in ("Rank", "Shape", "ShapeN", "Size")
-            needed.update(tensor.op for tensor in op.inputs if reads_values)
-            if op.type not in _FREE_OPS:
-                tensors = [t for t in (*op.inputs, *op.outputs) if t.dtype != tf.resource]
-                moved.append((op, sum(map(_bytes, tensors))))
-    return moved[::-1]
-
-
-def _bytes(tensor: tf.Tensor) -> int:
-    if tensor.dtype.is_integer and not tensor.shape.is_fully_defined():  # A list of axes.
-        return 0
-    return tensor.shape.num_elements() * tensor.dtype.size
+def stablehlo_of_fit(model: keras.Model, specs: Any) -> str:
+    return stablehlo_of(step_of_fit(model, specs), tf.nest.flatten(specs))
 
 
 def _compiled_rows(out: pathlib.Path) -> list[list[str]]:
@@ -173,22 +154,6 @@ def _float8_products(out: pathlib.Path) -> str:
     return f"{sum(each.startswith('f8') for each in operands)} of {len(operands)}"
 
 
-def _uncompiled_rows() -> list[list[str]]:
-    unscaled = functools.partial(OUR_TAPE, rescale=False)
-    columns = (("bfloat16", OUR_TAPE), ("float16", OUR_TAPE), ("float16", unscaled))
-    rows = []
-    for name, (build, batch) in UNCOMPILED_MODELS.items():
-        rows.append([name])
-        for dtype, tape in columns:
-            model = models.built(build, f"mixed_{dtype}")
-            ours, stock = (
-                sum(size for _, size in traffic(model, batch, each))
-                for each in (tape, tf.GradientTape)
-            )
-            rows[-1].append(f"{ours / stock:.2f}")
-    return rows
-
-
 def main(out: pathlib.Path) -> None:
     folder = out / "h100"
     folder.mkdir(exist_ok=True)
@@ -199,8 +164,3 @@ def main(out: pathlib.Path) -> None:
     )
     print(f"\nIn a float8 MLP under mixed_float16, {_float8_products(folder)} products are FP8.")
     print(f"Each program's kernels are listed in {folder}")
-    print_table(
-        "Without XLA, the bytes that the graph's ops read and write, as a ratio to the stock tape",
-        ["Model", "bfloat16", "float16", "float16, rescale=False"],
-        _uncompiled_rows(),
-    )

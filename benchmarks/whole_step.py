@@ -2,6 +2,7 @@
 
 import pathlib
 from collections.abc import Callable
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -13,16 +14,27 @@ from benchmarks.timing import print_table
 MODELS = accelerator.MODELS | {"ResNet-50": (models.resnet50_in_blocks, 128)}
 
 
-def _stablehlo(build: Callable[[], keras.Model], batch: int, dtype: str, *, ours: bool) -> str:
+def compiled_model(
+    build: Callable[[], keras.Model], dtype: str, options: dict[str, Any] | None
+) -> keras.Model:
+    """A classifier with Adam and an accuracy metric: attached with `options`, or else stock's."""
     model = models.built(build, f"mixed_{dtype}")
     model.dtype_policy = f"mixed_{dtype}"  # By this, stock Keras adds its loss scale.
-    if ours:
-        mg.attach(model, kernels="half")
+    if options is not None:
+        mg.attach(model, **options)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile("adam", loss, metrics=["accuracy"], jit_compile=True)
     assert dtype != "float16" or isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
-    specs = tf.TensorSpec([batch, *model.input_shape[1:]]), tf.TensorSpec([batch], tf.int32)
-    return accelerator.stablehlo_of_fit(model, specs)
+    return model
+
+
+def specs_for(model: keras.Model, batch: int) -> tuple[tf.TensorSpec, tf.TensorSpec]:
+    return tf.TensorSpec([batch, *model.input_shape[1:]]), tf.TensorSpec([batch], tf.int32)
+
+
+def _stablehlo(build: Callable[[], keras.Model], batch: int, dtype: str, *, ours: bool) -> str:
+    model = compiled_model(build, dtype, {"kernels": "half"} if ours else None)
+    return accelerator.stablehlo_of_fit(model, specs_for(model, batch))
 
 
 def _row(folder: pathlib.Path, name: str, dtype: str) -> list[str]:

@@ -28,7 +28,7 @@ from tensorflow.python.framework import ops
 from mixedgrad import _notices
 from mixedgrad._memory import choice
 from mixedgrad._tape import gradient_tape, tape_options
-from mixedgrad._tf import graphs, patches
+from mixedgrad._tf import devices, graphs, patches
 from tests.selections import CORE, QUICK
 
 # Tracing makes millions of objects, and by default Python spends much of its time scanning them.
@@ -146,6 +146,12 @@ def planned(monkeypatch):
 def accelerator(monkeypatch):
     """Makes tapes believe that the machine has a GPU."""
     monkeypatch.setattr(gradient_tape, "_has_accelerator", lambda: True)
+
+
+@pytest.fixture
+def pieces(monkeypatch):
+    """Makes steps without XLA compile their pieces on the CPU, as they would on a GPU."""
+    monkeypatch.setattr(devices, "gpu_type", lambda: "CPU")
 
 
 @pytest.hookimpl(tryfirst=True)

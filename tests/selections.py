@@ -24,7 +24,7 @@ QUICK = (
     "test_spike_factor_takes_effect_after_a_first_fit",
     "test_a_mirrored_custom_loop_gives_one_devices_weights",
     "test_slow_averages_decay",
-    "test_the_compiled_update_has_no_branch",
+    *("test_the_compiled_update_has_no_branch", "test_the_update_is_one_call"),
     "test_files_from_the_first_release",
     "test_the_resumed_run_is_the_unbroken_one[LoRA in",
     "test_a_mask_that_is_drawn_again",
@@ -41,7 +41,8 @@ CORE = (
     *("test_jacobians.py::test_every_way", "test_jacobians.py::TestEagerCache"),
     *("test_attach.py::test_float32_fit", "test_attach.py::test_install", "test_two_optimizers"),
     *("TestSwitch", "TestAroundIt", "test_jit_compile_compiles_each", "test_a_skip_on_a_tpu"),
-    "test_conditional.py",
+    *("test_conditional.py", "test_pieces.py::test_a_bad", "test_pieces.py::test_an_update"),
+    "test_tensorflow_compiles_the_marked_ops_and_tiny_gradients_stay_right[cnn",
     *("test_fit_gives_up", "test_closed_forms", "test_files_from_the_first_release"),
     *(
         "test_files_with_spike_state",
