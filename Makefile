@@ -63,5 +63,5 @@ $(BIN)/uv:
 	$(BIN)/python -m pip install --quiet uv
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[$*]' $(PINS)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[tensorflow,$*]' $(PINS)
 	@touch $@

@@ -1,6 +1,13 @@
 """Gradients, Jacobians and training for Keras 3 on TensorFlow that stay right in half precision."""
 
 import pathlib as _pathlib
+from importlib.util import find_spec as _find_spec
+
+if _find_spec("tensorflow") is None:
+    raise ImportError(
+        "mixedgrad needs TensorFlow 2.19 or later. Received: an environment without it. Install "
+        "'tensorflow[and-cuda]' for an NVIDIA GPU, and else tensorflow or tensorflow-cpu."
+    )
 
 # In a checkout, `layers/` lies beside this package; an installation puts it inside.
 _here = _pathlib.Path(__file__).parent

@@ -52,3 +52,24 @@ def test_an_installation_runs_the_readmes_first_example(way, tmp_path):
         assert (
             float(re.search(r"with penalty +([\d.]+)%", run(python, demo, cwd=tmp_path))[1]) >= 95
         )
+
+
+def resolved(folder, *requirements):
+    """What an installer would put in a new environment on Linux, with each version."""
+    (folder / "wanted.in").write_text("\n".join(requirements))
+    command = sys.executable, "-m", "uv", "pip", "compile", "wanted.in", "--quiet"
+    listing = run(*command, "--no-annotate", "--no-header", "--python-platform=linux", cwd=folder)
+    return set(listing.splitlines())
+
+
+@pytest.mark.parametrize("theirs", ["tensorflow-cpu", "tensorflow[and-cuda]==2.19.*"])
+def test_it_adds_nothing_to_the_tensorflow_that_a_user_has(theirs, tmp_path):
+    before, after = resolved(tmp_path, theirs), resolved(tmp_path, theirs, str(ROOT))
+    assert before < after
+    assert not [line for line in after - before if line.startswith(("tensorflow", "nvidia"))]
+
+
+def test_without_tensorflow_the_import_says_what_to_install():
+    command = [sys.executable, "-S", "-c", "import mixedgrad"]
+    failed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
+    assert re.search(r"ImportError: mixedgrad needs TensorFlow.*and-cuda", failed.stderr)

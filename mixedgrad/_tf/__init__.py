@@ -3,6 +3,7 @@
 Start at `private.py`, and then read `patches.py`.
 """
 
-from mixedgrad._tf.private import require_tensorflow_backend
+from mixedgrad._tf.private import require_recent_tensorflow, require_tensorflow_backend
 
+require_recent_tensorflow()
 require_tensorflow_backend(ImportError)

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 SUPPORTED = "TensorFlow 2.19 to 2.22 with Keras 3.10 to 3.16"
-_NEWEST_TENSORFLOW, _NEWEST_KERAS = (2, 22), (3, 16)
+_OLDEST_TENSORFLOW, _NEWEST_TENSORFLOW, _NEWEST_KERAS = (2, 19), (2, 22), (3, 16)
 
 
 def version(package: Any = tf) -> tuple[int, ...]:
@@ -28,6 +28,12 @@ def unsupported(problem: str) -> str:
         f"{tf.__version__} with Keras {keras.__version__}. Install {SUPPORTED}, "
         "or a newer mixedgrad."
     )
+
+
+def require_recent_tensorflow() -> None:
+    """No installer checks this, since the user chooses TensorFlow's distribution."""
+    if version(tf) < _OLDEST_TENSORFLOW:
+        raise ImportError(unsupported("its TensorFlow is too old"))
 
 
 def require_tensorflow_backend(error: type[Exception] = RuntimeError) -> None:

@@ -1,4 +1,5 @@
 import gc
+import importlib
 import threading
 import weakref
 
@@ -337,6 +338,11 @@ class TestBadInput:
         monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
         with pytest.raises(RuntimeError, match="KERAS_BACKEND=tensorflow"):
             mg.attach(keras.Sequential())
+
+    def test_an_older_tensorflow(self, monkeypatch):
+        monkeypatch.setattr(tf, "__version__", "2.18.1")
+        with pytest.raises(ImportError, match=r"too old.*2\.18\.1.*Install TensorFlow 2\.19"):
+            importlib.reload(importlib.import_module("mixedgrad._tf"))
 
     def test_a_missing_private_name(self, monkeypatch):
         before = hook_points()
