@@ -16,6 +16,9 @@ from mixedgrad._tf import graphs, xla
 
 _WIDTHS = (256, 4096, 65536)
 _PARTS = 4096  # A longer gradient is summed in this many parts first.
+# So many rows of one length are summed apart, with no padding. And so many are stacked before they
+# are summed, since one kernel for both is slow to compile.
+_MANY = 32
 
 
 def values_of(gradient: Any) -> tf.Tensor:
@@ -66,7 +69,7 @@ def _padded(row: tf.Tensor, length: int) -> tf.Tensor:
 
 def _row_of_squares(gradient: tf.Tensor) -> tf.Tensor:
     """A row with the sum of the gradient's squares, no longer than the last of `_WIDTHS`."""
-    row = tf.reshape(tf.square(gradient), [-1])
+    row = tf.square(gradient if gradient.shape.rank == 1 else tf.reshape(gradient, [-1]))
     if row.shape[0] <= _WIDTHS[-1]:
         return row
     turns = math.ceil(row.shape[0] / _PARTS)
@@ -76,13 +79,18 @@ def _row_of_squares(gradient: tf.Tensor) -> tf.Tensor:
 def _in_few_kernels(gradients: Sequence[tf.Tensor]) -> tf.Tensor:
     """XLA would give each sum one or two kernels, so rows of like length are summed together."""
     rows, groups = list(map(_row_of_squares, gradients)), collections.defaultdict(list)
-    for position, row in enumerate(rows):
-        groups[bisect.bisect_left(_WIDTHS, row.shape[0])].append(position)
+    counts = collections.Counter(row.shape[0] for row in rows)
+    for position, (length,) in enumerate(row.shape for row in rows):
+        is_common = counts[length] >= _MANY
+        groups[is_common and length, bisect.bisect_left(_WIDTHS, length)].append(position)
     sums = []
     for own in groups.values():
         longest = max(rows[i].shape[0] for i in own)
-        sums.append(tf.reduce_sum(tf.stack([_padded(rows[i], longest) for i in own]), 1))
-    return tf.gather(tf.concat(sums, 0), np.argsort(np.concatenate(list(groups.values()))))
+        stacked = tf.stack([_padded(rows[i], longest) for i in own])
+        sums.append(tf.reduce_sum(xla.stored(stacked) if len(own) >= _MANY else stacked, 1))
+    # Stored, since XLA fails to compile a GPU kernel that computes a lone sum and appends it.
+    joined = tf.concat(list(map(xla.stored, sums)), 0)
+    return tf.gather(joined, np.argsort(np.concatenate(list(groups.values()))))
 
 
 def _squared_norms(gradients: Sequence[Any]) -> tf.Tensor:

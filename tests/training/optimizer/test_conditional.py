@@ -98,6 +98,12 @@ def test_in_a_loop_only_the_bad_turns_are_left_out(options):
 SHAPES = [(70001,), (), (256,), (0, 3), (3, 3, 8, 64), (257,), (4096, 17), (65536,)]
 
 
+def test_many_gradients_of_one_size_and_a_few_others_keep_their_positions():
+    grads = [normal(size, seed=seed) for seed, size in enumerate([2, *[300] * 32, 5, 299, 300])]
+    squares = tf.function(gradients._squared_norms, jit_compile=True)(grads)
+    assert_close(squares, [np.sum(np.float64(each) ** 2) for each in grads])
+
+
 def test_gradients_of_any_size_are_summed_together_to_the_right_norm():
     grads = [normal(*shape, seed=seed) for seed, shape in enumerate(SHAPES)]
 
