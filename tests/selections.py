@@ -41,7 +41,8 @@ CORE = (
     *("test_jacobians.py::test_every_way", "test_jacobians.py::TestEagerCache"),
     *("test_attach.py::test_float32_fit", "test_attach.py::test_install", "test_two_optimizers"),
     *("TestSwitch", "TestAroundIt", "test_jit_compile_compiles_each", "test_a_skip_on_a_tpu"),
-    *("test_conditional.py", "test_pieces.py::test_a_bad", "test_pieces.py::test_an_update"),
+    *("test_conditional.py", "test_shared_traces.py"),
+    *("test_pieces.py::test_a_bad", "test_pieces.py::test_an_update"),
     "test_tensorflow_compiles_the_marked_ops_and_tiny_gradients_stay_right[cnn",
     *("test_fit_gives_up", "test_closed_forms", "test_files_from_the_first_release"),
     *(

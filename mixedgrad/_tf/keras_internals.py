@@ -43,6 +43,9 @@ require_attribute(
 )
 require_attribute(keras.callbacks.BackupAndRestore, "_weights_path")
 
+_ADAMS_SLOTS = "_momentums", "_velocities", "_velocity_hats"
+_ADAMS_NAMES = {*_ADAMS_SLOTS, "_get_variable_index"}
+
 BACKUP_NAME = os.path.basename(keras.callbacks.BackupAndRestore("folder")._weights_path)
 reduces_across_workers = _trainer._collective_all_reduce_multi_worker
 supports_jit = _base_trainer.model_supports_jit
@@ -141,6 +144,19 @@ def raw_iterations(optimizer: keras.optimizers.Optimizer) -> keras.Variable:
 
 def moving_averages(optimizer: keras.optimizers.Optimizer) -> list[keras.Variable | None]:
     return optimizer._model_variables_moving_average
+
+
+def has_stock_adam_step(optimizer: keras.optimizers.Adam) -> bool:
+    """Whether nobody has replaced it, and it keeps its slots where `adam_slots` looks."""
+    code = getattr(optimizer.update_step, "__code__", None)
+    if code is None or code.co_filename != inspect.getfile(keras.optimizers.Adam):
+        return False
+    return {name for name in code.co_names if name[0] == "_"} == _ADAMS_NAMES
+
+
+def adam_slots(optimizer: keras.optimizers.Adam, variable: Any) -> list[Any]:
+    lists = (getattr(optimizer, name) for name in _ADAMS_SLOTS[: 2 + bool(optimizer.amsgrad)])
+    return [each[optimizer._get_variable_index(variable)].value for each in lists]
 
 
 def strategy_of(optimizer: keras.optimizers.Optimizer) -> Any:

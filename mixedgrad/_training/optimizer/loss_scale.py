@@ -303,7 +303,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         """Divides out the scale, as in Keras 2. The next `apply` then doesn't do it again."""
         self._pending.scaled = (self._pending.scaled or set()) | _keys(grads)
         self._judge_scaling(grads)
-        return list(map(self._unscale, grads)) if self._scales else list(grads)
+        return list(map(self._divider(), grads)) if self._scales else list(grads)
 
     def _judge_scaling(self, grads: Sequence[Any], variables: Sequence[Any] = ()) -> None:
         """A step that has scaled once goes on doing so: it may keep gradients for a later one."""
@@ -321,15 +321,20 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         """False if a guarded step takes no notice of a dynamic scale, which is then left out."""
         return self._step_scales is not False or not self.dynamic
 
-    def _unscale(self, gradient: Any) -> Any:
-        if gradient is None:
-            return None
-        if isinstance(gradient, tf.IndexedSlices):
-            return tf.IndexedSlices(
-                self._unscale(gradient.values), gradient.indices, gradient.dense_shape
-            )
-        gradient = widen(tf.convert_to_tensor(gradient))
-        return gradient * tf.cast(1 / self.dynamic_scale.value, gradient.dtype)
+    def _divider(self) -> Callable[[Any], Any]:
+        """The function that divides one gradient by the scale."""
+        factor = functools.cache(lambda dtype: tf.cast(1 / self.dynamic_scale.value, dtype))
+
+        def divided(gradient: Any) -> Any:
+            if gradient is None:
+                return None
+            if isinstance(gradient, tf.IndexedSlices):
+                values = divided(gradient.values)
+                return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+            gradient = widen(tf.convert_to_tensor(gradient))
+            return gradient * factor(gradient.dtype)
+
+        return divided
 
     @unconverted
     def apply_gradients(self, grads_and_vars: Any, *args: Any, **kwargs: Any) -> keras.Variable:
@@ -413,10 +418,11 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
                 )
             if step is not None:
                 step.look_for_clipping(grads, variables, tally_of(self).scale())
-        return lambda given: [
-            gradient if gradients.is_overwritten(variable) else self._unscale(gradient)
-            for gradient, variable in zip(given, variables, strict=True)
-        ]
+        return functools.partial(self._unscaled, variables)
+
+    def _unscaled(self, variables: Sequence[Any], grads: Sequence[Any]) -> list[Any]:
+        divided, pairs = self._divider(), zip(grads, variables, strict=True)
+        return [each if gradients.is_overwritten(v) else divided(each) for each, v in pairs]
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         """As on the inner optimizer."""

@@ -13,7 +13,13 @@ from mixedgrad._training import gradients
 from mixedgrad._training.guard import guard
 from mixedgrad._training.guard.ledger import HEALTHY
 from mixedgrad._training.guard.tallies import Tally
-from mixedgrad._training.optimizer import compiled_update, conditional, masters, rounding
+from mixedgrad._training.optimizer import (
+    compiled_update,
+    conditional,
+    masters,
+    rounding,
+    shared_traces,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,5 +59,8 @@ class Update:
 
     def _on_masters(self, grads: Sequence[Any]) -> None:
         inner = self.tally.optimizer.inner_optimizer
-        with masters.in_step(self.master_of, inner, self.variables) as updated:
+        with (
+            masters.in_step(self.master_of, inner, self.variables) as updated,
+            shared_traces.by_shape(inner, updated),
+        ):
             self.apply_inner(list(map(widen, grads)), updated)
