@@ -18,6 +18,7 @@ from mixedgrad._rules.declared import stored
 from mixedgrad._rules.products import guarded
 from mixedgrad._rules.scaled import Bounds, Scaled, times
 from mixedgrad._shapes import as_vector, dims_of, shape_of, size_of
+from mixedgrad._tf import xla
 from mixedgrad._tf.runtime import static_dims
 
 
@@ -113,13 +114,16 @@ def _sums_and_bounds(op: Op, terms: _Terms, gain: tf.Tensor) -> tuple[Any, Any, 
     (norm,) = op.node.attrs
     paired = _Terms(**{name: value[..., None] for name, value in vars(terms).items()})
     paired = dataclasses.replace(paired, mean=paired.mean + tf.zeros(2)).apart(op)
+    if not norm.rectified:  # Or XLA would store which cotangents are zero, for `guarded`.
+        paired = dataclasses.replace(paired, cotangent=paired.cotangent * xla.stored(tf.ones(2)))
     again = paired.apart(op)
     given, same = (each.given(rectified=norm.rectified) for each in (paired, again))
 
     def sums(left: tf.Tensor, right: tf.Tensor) -> Sequence[tf.Tensor]:
-        return tf.unstack(
-            tf.reduce_sum(tf.where([True, False], left, right), norm.axes, keepdims=True), 2, -1
-        )
+        both = tf.reduce_sum(tf.where([True, False], left, right), norm.axes, keepdims=True)
+        # XLA can't see through this. Otherwise it derives a layout for the whole cotangent from
+        # that of the sums, and transposes it.
+        return tf.unstack(tf.gather(both, xla.stored(tf.range(2)), axis=-1), 2, -1)
 
     plain_sum, normed_sum = sums(given, guarded(given, paired.normed()))
     sizes, squares = sums(tf.abs(same), tf.square(same))
