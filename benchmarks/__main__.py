@@ -14,10 +14,9 @@ PARTS = (
     "penalties",
     "spikes",
     "startup",
-    "whole_step",
     "without_xla",
 )
-WITH_KERAS_HUB = ("bert", "long_text", "pretrained", "t5", "tiling")
+WITH_KERAS_HUB = ("bert", "first_step", "long_text", "pretrained", "t5", "tiling", "whole_step")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks")

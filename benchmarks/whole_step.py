@@ -1,5 +1,6 @@
 """The whole step that `fit` runs, modelled for an H100, beside stock Keras's."""
 
+import functools
 import pathlib
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,15 @@ from benchmarks import accelerator, models
 from benchmarks.timing import print_table
 
 MODELS = accelerator.MODELS | {"ResNet-50": (models.resnet50_in_blocks, 128)}
+SMALL = {"Small CNN": (lambda: models.cnn(8, 4), 32)}
+
+
+def bert() -> keras.Model:
+    """BERT-base with random weights, and a head of two classes."""
+    import keras_hub
+
+    backbone = keras_hub.models.BertBackbone(30522, 12, 12, 768, 3072)
+    return keras_hub.models.BertTextClassifier(backbone, 2, preprocessor=None)
 
 
 def compiled_model(
@@ -28,22 +38,34 @@ def compiled_model(
     return model
 
 
-def specs_for(model: keras.Model, batch: int) -> tuple[tf.TensorSpec, tf.TensorSpec]:
-    return tf.TensorSpec([batch, *model.input_shape[1:]]), tf.TensorSpec([batch], tf.int32)
+def specs_for(model: keras.Model, batch: int) -> tuple[Any, tf.TensorSpec]:
+    """A text model's examples have 128 tokens."""
+    x = keras.tree.map_structure(
+        lambda x: tf.TensorSpec([batch, *(dim or 128 for dim in x.shape[1:])], x.dtype),
+        model.inputs[0] if len(model.inputs) == 1 else model.input,
+    )
+    return x, tf.TensorSpec([batch], tf.int32)
 
 
-def _stablehlo(build: Callable[[], keras.Model], batch: int, dtype: str, *, ours: bool) -> str:
-    model = compiled_model(build, dtype, {"kernels": "half"} if ours else None)
+def _classifier(build: Callable[[], keras.Model], batch: int, dtype: str, options: Any) -> str:
+    model = compiled_model(build, dtype, options)
     return accelerator.stablehlo_of_fit(model, specs_for(model, batch))
 
 
-def _row(folder: pathlib.Path, name: str, dtype: str) -> list[str]:
+def _llama(dtype: str, options: Any) -> str:
+    from benchmarks import llama
+
+    model = llama.llama(llama.SMALL, f"mixed_{dtype}")
+    return accelerator.stablehlo_of_fit(
+        model if options is None else mg.attach(model, **options), llama.specs(8, 1024)
+    )
+
+
+def _row(folder: pathlib.Path, name: str, export: Callable[..., str], dtype: str) -> list[str]:
     stem = f"fit_{name.lower().replace(' ', '_')}_{dtype}"
+    ways = {"stock": None, "ours": {"kernels": "half"}}
     stock, ours = accelerator.compiled_for_h100(
-        {
-            folder / f"{stem}_{who}.mlir": _stablehlo(*MODELS[name], dtype, ours=who == "ours")
-            for who in ("stock", "ours")
-        }
+        {folder / f"{stem}_{who}.mlir": export(dtype, options) for who, options in ways.items()}
     )
     return [
         *(name, dtype, f"{1e3 * stock.seconds:.2f} ms", f"{ours.seconds / stock.seconds:.3f}"),
@@ -55,8 +77,14 @@ def _row(folder: pathlib.Path, name: str, dtype: str) -> list[str]:
 def main(out: pathlib.Path) -> None:
     folder = out / "h100"
     folder.mkdir(exist_ok=True)
+    classifiers = MODELS | {"BERT-base": (bert, 32)}
+    exports = {name: functools.partial(_classifier, *case) for name, case in classifiers.items()}
     print_table(
         "A step of fit with Adam and an accuracy metric, modelled for an H100, over stock's",
         ["Model", "dtype", "Stock's time", "Roofline time", "Scratch", "Kernels", "Host waits"],
-        [_row(folder, name, dtype) for name in MODELS for dtype in accelerator.DTYPES],
+        [
+            _row(folder, name, export, dtype)
+            for name, export in (exports | {"Llama": _llama}).items()
+            for dtype in accelerator.DTYPES
+        ],
     )
