@@ -10,7 +10,7 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 # Without cached bytecode, each process that a test starts takes three times as long to import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test lint bench bench-pretrained docs test-features test-slow test-cells test-oldest test-finetune test-packages test-wide
+.PHONY: help demo test lint bench bench-pretrained gpu export-steps docs test-features test-slow test-cells test-oldest test-finetune test-packages test-wide
 
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*##' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -31,7 +31,14 @@ bench: $(VENV)/has-$(BENCH_EXTRA) ## Measure accuracy, time and memory (ARGS=acc
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-pretrained: ## Measure error, spikes, memory and repairs on pretrained models (downloads them)
-	$(MAKE) bench VENV=.venv-finetune BENCH_EXTRA=finetune ARGS="$(or $(ARGS),pretrained bert t5 tiling long_text)"
+	$(MAKE) bench VENV=.venv-finetune BENCH_EXTRA=finetune ARGS="$(or $(ARGS),pretrained bert t5 tiling long_text whole_step first_step)"
+
+gpu: ## On an NVIDIA GPU: check its gradients, and time our step beside stock's
+	$(MAKE) .venv-gpu/has-cuda VENV=.venv-gpu
+	.venv-gpu/bin/python -m benchmarks.on_gpu $(ARGS)
+
+export-steps: $(VENV)/has-plot ## Write out/steps.zip, which times both steps on a GPU that has only JAX
+	$(BIN)/python -m benchmarks.export $(ARGS)
 
 docs: $(VENV)/has-docs ## Build the site in site/
 	$(BIN)/mkdocs build --strict
