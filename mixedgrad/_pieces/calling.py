@@ -22,8 +22,10 @@ def _require_same_effects(function: Any) -> None:
 
 
 def _device_of(function: Any) -> str:
-    if any(map(tf.is_symbolic_tensor, function.captured_inputs)):
-        raise NotCompilableError("it reads a tensor of the step's, beside the gradients")
+    if any(tf.is_symbolic_tensor(x) and x.shape != () for x in function.captured_inputs):
+        raise NotCompilableError("it reads an array of the step's, beside the gradients")
+    if any(tf.is_symbolic_tensor(x) and x.dtype == tf.resource for x in function.captured_inputs):
+        raise NotCompilableError("a variable is an argument of the step")
     devices = {x.device for x in function.captured_inputs if x.dtype == tf.resource}
     if len(devices) != 1:
         raise NotCompilableError(f"its variables lie on {len(devices)} devices")

@@ -45,5 +45,10 @@ def in_a_step(*, wanted: bool) -> contextlib.AbstractContextManager[bool]:
     return _allowed.set(is_possible and _suits_the_device())
 
 
+def beside_compiled_passes(*, wanted: bool) -> contextlib.AbstractContextManager[bool]:
+    """Allows pieces on any device, where the user has asked for XLA."""
+    return _allowed.set(wanted)
+
+
 def is_given() -> bool:
     return _allowed.value and _is_uncompiled_graph()

@@ -67,6 +67,19 @@ def write(variable: Any, value: Any) -> None:
         tf.raw_ops.AssignVariableOp(resource=local_component(variable).handle, value=value)
 
 
+def once_in_scope(strategy: tf.distribute.Strategy, create: Callable[[], None]) -> None:
+    """Makes variables of the strategy's, from anywhere. In a replica, all replicas must ask."""
+
+    def eagerly(_: Any) -> None:
+        with tf.init_scope(), strategy.scope():
+            create()
+
+    if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
+        tf.distribute.get_replica_context().merge_call(eagerly)
+    else:
+        eagerly(strategy)
+
+
 def _wrap_update(original: Callable[..., Any]) -> Callable[..., Any]:
     def update(
         extended: Any, var: Any, fn: Any, args: Any = (), kwargs: Any = None, group: bool = True

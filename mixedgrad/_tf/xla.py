@@ -119,9 +119,12 @@ def problem_in_lowering(function: Any, device: str) -> str | None:
     ]
     try:
         with tf.init_scope():
-            _eager.context().get_compiler_ir(
-                device, None, function.name, specs, function.captured_inputs, "hlo_serialized"
-            )
+            captured = [
+                tf.ones(x.shape, x.dtype) if tf.is_symbolic_tensor(x) else x
+                for x in function.captured_inputs
+            ]
+            lower = _eager.context().get_compiler_ir
+            lower(device, None, function.name, specs, captured, "hlo_serialized")
     except (ValueError, tf.errors.OpError) as error:
         return str(error).splitlines()[0]
     return None

@@ -14,6 +14,7 @@ from mixedgrad._tf import distribution
 from mixedgrad._training.gradients import is_overwritten
 
 _Updated = TypeVar("_Updated")
+_MESSAGE_BYTES = 2**26
 
 
 def _wrap_merge_call(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -26,6 +27,48 @@ def _wrap_merge_call(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _already_merged = distribution.patch_merge_call(_wrap_merge_call)
+
+
+def count() -> int:
+    return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def _messages(tensors: Sequence[Any]) -> list[list[int]]:
+    """The positions of the tensors that travel together."""
+    messages: list[list[int]] = []
+    open_ones: dict[tf.DType, tuple[list[int], int]] = {}
+    for position, each in enumerate(tensors):
+        elements = each.shape.num_elements() if isinstance(each, tf.Tensor) else None
+        if elements is None or (size := elements * each.dtype.size) > _MESSAGE_BYTES // 4:
+            messages.append([position])
+            continue
+        message, filled = open_ones.get(each.dtype, ([], 0))
+        if not message or filled + size > _MESSAGE_BYTES:
+            message, filled = [], 0
+            messages.append(message)
+        message.append(position)
+        open_ones[each.dtype] = message, filled + size
+    return messages
+
+
+def summed(tensors: Sequence[Any]) -> list[Any]:
+    """Each one's sum over the replicas. Small ones are joined, since each message has its delay."""
+    if not (tf.distribute.has_strategy() and tensors):
+        return list(tensors)
+    messages, results = _messages(tensors), list(tensors)
+    joined = [
+        tf.concat([tf.reshape(tensors[i], [-1]) for i in own], 0) if own[1:] else tensors[own[0]]
+        for own in messages
+    ]
+    sums = tf.distribute.get_replica_context().all_reduce("SUM", joined)
+    for own, total in zip(messages, sums, strict=True):
+        if not own[1:]:
+            results[own[0]] = total
+            continue
+        pieces = tf.split(total, [tensors[i].shape.num_elements() for i in own])
+        for position, piece in zip(own, pieces, strict=True):
+            results[position] = tf.reshape(piece, tensors[position].shape)
+    return results
 
 
 def _in_own_row(value: tf.Tensor, context: tf.distribute.ReplicaContext) -> tf.Tensor:
@@ -76,8 +119,8 @@ def update_together(
         totals = dict(zip(present, sums, strict=False))
         totals.update({index: tf.reduce_max(totals[index], 0) for index in scales})
         with _already_merged:
-            summed = [totals.get(index) for index in range(len(gradients))]
-            return update(summed, _first_cause(sums[-1]))
+            whole = [totals.get(index) for index in range(len(gradients))]
+            return update(whole, _first_cause(sums[-1]))
 
     def once_for_all(strategy: tf.distribute.Strategy, *per_replica: Any) -> _Updated:
         sums = strategy.extended.batch_reduce_to("SUM", [(each, each) for each in per_replica])
@@ -86,5 +129,5 @@ def update_together(
     # Some variables may be shared, as on a parameter server.
     if not all(map(distribution.has_local_copy, (*variables, *counters))):
         return context.merge_call(once_for_all, args=tuple(local))
-    sums = context.all_reduce("SUM", local)
+    sums = summed(local)
     return distribution.on_own_copies(context, lambda: from_sums(sums))
