@@ -140,6 +140,7 @@ class Penalty(Wrapper):
             lambda y: _select("outputs", self._output_keys, y),
         )
         loss = self._strength * self._scheduled(call, self._next_seed())
+        _padding.note_mean_over_examples(loss, call.has_real_input())
         self.add_loss(loss)
         self._mean.in_training_trace = True
         self._mean.update_state(loss, sample_weight=tf.shape(call.inputs[0])[0])

@@ -29,6 +29,7 @@ _symbolic = private("keras.src.backend.common.symbolic_scope", "in_symbolic_scop
 _tracking = private("keras.src.utils.tracking", "no_automatic_dependency_tracking")
 _trainer = private("keras.src.backend.tensorflow.trainer", "_collective_all_reduce_multi_worker")
 _base_trainer = private("keras.src.trainers.trainer", "model_supports_jit")
+_saveable = private("keras.src.saving.keras_saveable", "KerasSaveable")
 _state = private("keras.src.backend.common.global_state", "GLOBAL_STATE_TRACKER")
 _names = private("keras.src.backend.common.name_scope", "name_scope")
 
@@ -39,6 +40,7 @@ require_attribute(keras.Model, "_compile_config")
 require_attribute(
     keras.optimizers.Optimizer,
     *("_distribution_strategy", "_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"),
+    "_accumulated_gradients",
     *("_iterations", "_learning_rate", "_model_variables_moving_average", "_trainable_variables"),
 )
 require_attribute(keras.callbacks.BackupAndRestore, "_weights_path")
@@ -47,6 +49,7 @@ _ADAMS_SLOTS = "_momentums", "_velocities", "_velocity_hats"
 _ADAMS_NAMES = {*_ADAMS_SLOTS, "_get_variable_index"}
 
 BACKUP_NAME = os.path.basename(keras.callbacks.BackupAndRestore("folder")._weights_path)
+Saveable = _saveable.KerasSaveable
 reduces_across_workers = _trainer._collective_all_reduce_multi_worker
 supports_jit = _base_trainer.model_supports_jit
 in_symbolic_scope = _symbolic.in_symbolic_scope
@@ -140,6 +143,10 @@ def build_from_batch(model: keras.Model, batch: Any) -> None:
 def raw_iterations(optimizer: keras.optimizers.Optimizer) -> keras.Variable:
     """The count of `apply` calls; `.iterations` divides it by the accumulation steps."""
     return optimizer._iterations
+
+
+def accumulator(optimizer: keras.optimizers.Optimizer, variable: Any) -> keras.Variable:
+    return optimizer._accumulated_gradients[optimizer._get_variable_index(variable)]
 
 
 def moving_averages(optimizer: keras.optimizers.Optimizer) -> list[keras.Variable | None]:

@@ -23,7 +23,7 @@ from mixedgrad._training.guard import guard, scale_use
 from mixedgrad._training.guard.ledger import BAD_LOSS, code_if
 from mixedgrad._training.guard.spikes import Spikes
 from mixedgrad._training.guard.tallies import COUNTERS, Tally
-from mixedgrad._training.optimizer import masters, option_checks, rounding, saved_state
+from mixedgrad._training.optimizer import masters, option_checks, part_counts, rounding, saved_state
 from mixedgrad._training.optimizer.forwarding import InnerOption, WithExtras, belongs_to_inner
 from mixedgrad._training.optimizer.update import Update
 
@@ -150,6 +150,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         for attribute, value in (("_pending", _Pending()), ("_master_of", {}), ("_unloaded", None)):
             keras_internals.set_untracked(self, attribute, value)
         keras_internals.set_untracked(self, "_own_traces", _Traces())
+        part_counts.of(self)  # Before any loading.
         self._forwards = True
 
     def __getattr__(self, name: str) -> Any:
@@ -369,7 +370,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             step = step if step.journal.is_within_reach() else None
         if step is None and not tf.executing_eagerly():
             self._own_traces.add(graphs.outside_control_flow(graphs.current_graph()))
-        apply_inner = self._pending.apply_inner or self.inner_optimizer.apply
+        inner = self.inner_optimizer
+        apply_inner = self._pending.apply_inner or inner.apply
+        apply_inner = part_counts.carrying(inner, apply_inner, part_counts.CARRY.value)
         unscaled = self._unscaler(grads, variables, step)
         if tf.distribute.has_strategy():  # Before they are summed, which this does in float32.
             grads, unscaled = unscaled(grads), list

@@ -2,7 +2,8 @@
 
 Format 1 has `format_version`, the wrapper's variables by name, `inner_<i>` for the inner
 optimizer's variables and `master_<i>` for the master weights. Format 2 adds `recent_norms` and
-`spike_pressure`, and is written only with `spike_factor`. Keras's layouts are read too. They
+`spike_pressure`, and is written only with `spike_factor`. Format 3 adds a group of its own
+(`part_counts.py`). Keras's layouts are read too. They
 number the variables from "0": a plain optimizer's own, which its `LossScaleOptimizer` precedes
 with an unused step count and learning rate, its growth counter and its scale.
 """
@@ -18,7 +19,7 @@ import tensorflow as tf
 
 from mixedgrad._training.guard import spikes
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _KERAS_WRAPPER_PREFIX = (None, None, "step_counter", "dynamic_scale")
 
 Assignments = list[tuple[Any, Any]]  # Variables, each with its value.
@@ -52,6 +53,14 @@ def _is_keras_wrapper(values: Sequence[np.ndarray]) -> bool:
     return len(values) > 4 and all(values[i].dtype.kind == "i" for i in (0, 2, 4))
 
 
+def require_known(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"This mixedgrad reads optimizer state up to format {FORMAT_VERSION}. "
+            f"Received: format {version}. Upgrade mixedgrad."
+        )
+
+
 def read(store: Any) -> State:
     values = {key: np.asarray(store[key]) for key in store.keys()}  # noqa: SIM118 (not a dict)
     if "format_version" not in values:
@@ -62,12 +71,7 @@ def read(store: Any) -> State:
             name: value for name, value in zip(_KERAS_WRAPPER_PREFIX, ordered, strict=False) if name
         }
         return State(own, ordered[len(_KERAS_WRAPPER_PREFIX) :])
-    version = int(values.pop("format_version"))
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"This mixedgrad reads optimizer state up to format {FORMAT_VERSION}. "
-            f"Received: format {version}. Upgrade mixedgrad."
-        )
+    require_known(int(values.pop("format_version")))
     own = {key: value for key, value in values.items() if not key[-1].isdigit()}
     return State(own, _numbered(values, "inner_"), _numbered(values, "master_"))
 

@@ -7,6 +7,7 @@ import keras
 from keras.optimizers import Optimizer
 
 from mixedgrad._tf import keras_internals
+from mixedgrad._training.optimizer import part_counts
 from mixedgrad._training.optimizer.loss_scale import LossScaleOptimizer, bypass_inner_overrides
 
 
@@ -106,6 +107,8 @@ def bring_optimizer(model: keras.Model) -> None:
                 new.build(keras_internals.built_variables(new.inner_optimizer))
             keras_internals.replace_optimizer(model, new)
     optimizer = getattr(model, "optimizer", None)
+    if isinstance(optimizer, Optimizer):
+        part_counts.of(optimizer)  # Before any loading.
     # Also after loading, when nothing else shows that ours stands in for Keras's wrapper.
     if isinstance(optimizer, LossScaleOptimizer) and model.dtype_policy.name == "mixed_float16":
         bypass_inner_overrides(optimizer)

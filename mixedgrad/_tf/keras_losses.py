@@ -1,0 +1,89 @@
+"""Keras's private machinery for a model's losses."""
+
+from typing import Any, NamedTuple
+
+import keras
+
+from mixedgrad._tf import keras_internals
+from mixedgrad._tf.private import private, require_attribute
+from mixedgrad._tf.runtime import converted
+
+private("keras", "Layer._get_own_losses", "Layer._get_regularization_losses")
+_loss = private("keras.src.losses.loss", "apply_mask", "reduce_weighted_values")
+_compiled = private("keras.src.trainers.compile_utils", "CompileLoss")
+require_attribute(_compiled.CompileLoss, "_flat_losses", "_metrics")
+require_attribute(keras.Model, "_compile_loss", "_loss_tracker", "_losses_override")
+
+reduced = _loss.reduce_weighted_values
+
+
+class LossCall(NamedTuple):
+    """One of the compiled losses with its arguments, its weight, and the metric that logs it."""
+
+    loss: keras.losses.Loss
+    y_true: Any
+    y_pred: Any
+    sample_weight: Any
+    weight: Any
+    metric: keras.metrics.Mean | None
+
+
+def has_standard_loss(model: keras.Model) -> bool:
+    is_kept = getattr(model.compute_loss, "__func__", None) is keras.Model.compute_loss
+    return is_kept and type(model).losses is keras.Model.losses and not model._losses_override
+
+
+def tracker_of(model: keras.Model) -> keras.metrics.Mean:
+    return model._loss_tracker
+
+
+def calls_of(model: keras.Model, y: Any, y_pred: Any, sample_weight: Any) -> list[LossCall]:
+    """Keras matches the targets and the weights with the outputs. No loss is computed or logged."""
+    compiled, found = model._compile_loss, []
+    if compiled is None:
+        return []
+    if not compiled.built:
+        with keras.StatelessScope():
+            compiled(y, y_pred, sample_weight)
+
+    def noting(flat: Any, metric: Any) -> Any:
+        def note(*arguments: Any) -> float:
+            weight = 1.0 if flat.loss_weights is None else flat.loss_weights
+            found.append(LossCall(flat.loss, *arguments, weight, metric))  # type: ignore[call-arg]
+            return 0.0
+
+        return flat._replace(loss=note)
+
+    flat, twin = compiled._flat_losses, object.__new__(type(compiled))
+    stand_ins = list(map(noting, flat, compiled.metrics or [None]))
+    vars(twin).update(vars(compiled), _flat_losses=stand_ins, _metrics=[None] * len(flat))
+    twin.call(y, y_pred, sample_weight)
+    return found
+
+
+def unreduced(call: LossCall) -> tuple[Any, Any]:
+    """The values and the mask that `Loss.__call__` would reduce."""
+    y_true, y_pred = keras.tree.map_structure(
+        lambda x: keras.ops.convert_to_tensor(x, call.loss.dtype), (call.y_true, call.y_pred)
+    )
+    values = converted(call.loss.call)(y_true, y_pred)
+    given, own = map(keras_internals.mask_of, (call.y_pred, values))
+    return values, given if own is None else own if given is None else given & own
+
+
+def masked_weights(sample_weight: Any, mask: Any, dtype: str) -> Any:
+    weights, mask = (x if x is None else keras.ops.cast(x, dtype) for x in (sample_weight, mask))
+    return _loss.apply_mask(weights, mask, dtype, "sum")
+
+
+def own_losses(layer: keras.Layer) -> list[Any]:
+    return layer._get_own_losses()
+
+
+def of_weights(model: keras.Model) -> list[Any]:
+    return model._get_regularization_losses()
+
+
+def replicas_share(model: keras.Model, loss: Any) -> Any:
+    """Its sum, divided by the number of replicas."""
+    return model._aggregate_additional_loss(loss)
