@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from mixedgrad._tf import keras_internals
 from mixedgrad._tf.patches import Method
 from mixedgrad._tf.runtime import converted, unconverted
 from mixedgrad._training.hooks import by_shape, compiled_replicas, step
+from mixedgrad._training.joining import joined_step
 from mixedgrad._training.optimizer.wrapping import bring_optimizer
 
 _WITHOUT_A_PLAN = functools.partial(choice.HAS_ROOM.set, True)
@@ -57,7 +59,16 @@ def on_make_function(
 def _train_step(model: keras.Model) -> step.StepFunction:
     if getattr(model, "_mixedgrad_compiles_replicas", False) and not model.run_eagerly:
         return step.on_our_tape(model, functools.partial(compiled_replicas.train_step, model))
+    if joined_step.is_for_training(model):
+        joined = functools.partial(joined_step.train_step, model, run=operator.call)
+        return step.on_our_tape(model, joined)
     return step.on_our_tape(model, model.train_step)
+
+
+def _other_step(model: keras.Model, step_function: step.StepFunction) -> step.StepFunction:
+    if step_function == model.test_step and joined_step.is_for_testing(model):
+        return _planned(unconverted(functools.partial(joined_step.test_step, model)))
+    return _planned(step_function)
 
 
 @contextlib.contextmanager
@@ -76,7 +87,7 @@ def _make_function(
     original: Method, model: keras.Model, step_function: step.StepFunction
 ) -> step.StepFunction:
     training = step_function == model.train_step
-    inner = _train_step(model) if training else _planned(step_function)
+    inner = _train_step(model) if training else _other_step(model, step_function)
 
     def make(around: by_shape.Around) -> step.StepFunction:
         run = _with_options(model, inner, around)
@@ -159,10 +170,11 @@ def on_make_train_function(original: Method, model: keras.Model, force: bool = F
 def on_maybe_symbolic_build(
     original: Method, model: keras.Model, iterator: Any = None, data_batch: Any = None
 ) -> None:
-    if iterator is None or not _on_several_workers(model):
+    if iterator is None or model.distribute_strategy.num_replicas_in_sync == 1:
         original(iterator=iterator, data_batch=data_batch)
         return
-    # Keras would average the first batch over the workers, and fail. Any replica's will do.
+    # Keras would average the first batch's parts, which fails on several workers, or if they differ
+    # in size. Any replica's will do.
     strategy = model.distribute_strategy
     batch = next(next(iter(iterator))[-1])
     with strategy.scope():

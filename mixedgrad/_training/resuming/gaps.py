@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad._tf import keras_internals, keras_layers
-from mixedgrad._training.optimizer import wrapping
+from mixedgrad._training.joining import joined_step
+from mixedgrad._training.optimizer import part_counts, wrapping
 from mixedgrad._training.optimizer.loss_scale import waiting_for_build
 from mixedgrad._training.resuming.inventory import has_lora
 
@@ -67,6 +68,11 @@ def _gaps(model: keras.Model, *, is_new: bool) -> Iterator[str]:
         yield (
             "Both factors of a LoRA layer are zero, so it can't learn: Keras's files merge the "
             "adapters into the kernels, and loading them zeroes the adapters."
+        )
+    if joined_step.is_for_training(model) and part_counts.are_lost(model.optimizer):
+        yield (
+            "It is in the middle of an accumulation whose counts of examples weren't loaded, so "
+            "for one update the earlier parts are taken to be like the next."
         )
     stepped = list(filter(has_stepped, wrapping.optimizers_within(model))) if is_new else []
     if any(map(_has_lost_slots, stepped)):

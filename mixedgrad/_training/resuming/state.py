@@ -15,7 +15,7 @@ from keras.optimizers import Optimizer
 from mixedgrad._checks import require_built
 from mixedgrad._tf import keras_internals
 from mixedgrad._training.guard import journal
-from mixedgrad._training.optimizer import saved_state
+from mixedgrad._training.optimizer import part_counts, saved_state
 from mixedgrad._training.optimizer.loss_scale import (
     LossScaleOptimizer,
     assignments_for,
@@ -88,7 +88,10 @@ def _optimizer_entry(optimizer: Optimizer, items: Items) -> dict[str, Any]:
     updates = (
         _keys_of(keras_internals.built_variables(optimizer), items) if optimizer.built else None
     )
-    return {"kind": _kind_of(optimizer), "updates": updates, "store": store}
+    entry = {"kind": _kind_of(optimizer), "updates": updates, "store": store}
+    if (counts := part_counts.of(optimizer)) is not None:
+        counts.save_own_variables(entry.setdefault(part_counts.NAME, {}))
+    return entry
 
 
 def save_state(model: keras.Model, path: str | os.PathLike[str]) -> None:
@@ -213,8 +216,12 @@ def load_state(model: keras.Model, path: str | os.PathLike[str]) -> None:
     changed = journal.keys(variable for variable, _ in assignments)
     for key, entry in entries.items():
         assignments += _optimizer_assignments(model, entry, optimizers[key], items)
+    counts = {k: part_counts.read(each.get(part_counts.NAME, {})) for k, each in entries.items()}
     _warn_of_other_frozen_weights(contents["frozen"], items)
     saved_state.assign(assignments)
+    for key, values in counts.items():
+        if (held := part_counts.of(optimizers[key])) is not None:
+            held.assign(values)
     inventory.written(model).update(changed)
     for layer in {item.layer: None for item in items.values()}:
         getattr(layer, "finalize_state", lambda: None)()  # `Normalization` keeps copies.
