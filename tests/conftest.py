@@ -38,12 +38,17 @@ gc.set_threshold(200_000, 20, 20)
 # TensorFlow copies Python's stack into each op, only for its error messages, and pytest's is deep.
 ops._create_c_op = functools.partial(ops._create_c_op, extract_traceback=False)
 
+# The end of an iterator may wait a minute for its tuning thread, if it lived through a long trace.
+_UNTUNED = tf.data.Options()
+_UNTUNED.autotune.enabled = False
+tf.data.Dataset._apply_debug_options = lambda dataset: dataset.with_options(_UNTUNED)
+
 # Any other plug-in device, such as Apple's.
 tf.config.set_visible_devices(tf.config.list_physical_devices("CPU"))
 
-# Two logical devices, for MirroredStrategy.
+# Four logical devices, for MirroredStrategy.
 tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
 )
 
 
@@ -61,6 +66,14 @@ def pytest_generate_tests(metafunc):
 def strategy():
     """One for the process: a second would reuse this one's collective keys, with other shapes."""
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+@pytest.fixture(scope="session")
+def four_replicas():
+    class WithOwnKeys(tf.distribute.MirroredStrategy):
+        _collective_key_base = 1000
+
+    return WithOwnKeys([f"CPU:{index}" for index in range(4)])
 
 
 @pytest.fixture(autouse=True, scope="module")
