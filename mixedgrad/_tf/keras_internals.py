@@ -21,6 +21,7 @@ private(
     "Model._symbolic_build",
     "callbacks.SwapEMAWeights._swap_variables",
     "callbacks.SwapEMAWeights._finalize_ema_values",
+    "optimizers.Optimizer._clip_gradients",
     "optimizers.Optimizer._var_key",
 )
 _scopes = private("keras.src.backend.common.stateless_scope", "get_stateless_scope")
@@ -147,6 +148,13 @@ def raw_iterations(optimizer: keras.optimizers.Optimizer) -> keras.Variable:
 
 def accumulator(optimizer: keras.optimizers.Optimizer, variable: Any) -> keras.Variable:
     return optimizer._accumulated_gradients[optimizer._get_variable_index(variable)]
+
+
+def with_clipping(
+    optimizer: keras.optimizers.Optimizer, clip: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Has it call `clip` on the gradients that it would clip: accumulated, and none `None`."""
+    return shadowed(optimizer, "_clip_gradients", clip)
 
 
 def moving_averages(optimizer: keras.optimizers.Optimizer) -> list[keras.Variable | None]:

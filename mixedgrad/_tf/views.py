@@ -1,4 +1,4 @@
-"""A float32 view of a bfloat16 variable, which an optimizer can update like any variable."""
+"""Views that an optimizer can update like any variable: in float32, or of one replica's share."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +10,7 @@ import tensorflow as tf
 from mixedgrad._tf import distribution, graphs, keras_internals
 from mixedgrad._tf.private import require_attribute
 
-require_attribute(keras.Variable, "_dtype", "_value")
+require_attribute(keras.Variable, "_dtype", "_ndim", "_shape", "_value")
 
 Narrow = Callable[[tf.Tensor], tf.Tensor]
 
@@ -37,7 +37,8 @@ class WideView(tf.Variable):
     @property
     def _unique_id(self) -> str:
         """What Keras finds a variable's slots by, which a replica's copy takes from the whole."""
-        return tf.distribute.get_strategy().extended.value_container(self.stored)._unique_id
+        stored = self.stored.stored if isinstance(self.stored, WideView) else self.stored
+        return tf.distribute.get_strategy().extended.value_container(stored)._unique_id
 
     def value(self) -> tf.Tensor:
         return tf.cast(tf.convert_to_tensor(self.stored), tf.float32)
@@ -79,9 +80,53 @@ class WideView(tf.Variable):
         return self.scatter_add(tf.IndexedSlices(-slices.values, slices.indices))
 
 
+class ShareView(WideView):
+    """The running replica's share of its copy of `stored`, by a `Division` of the optimizer's."""
+
+    def __init__(self, stored: tf.Variable, division: Any) -> None:
+        self.stored, self.division = stored, division
+
+    def __repr__(self) -> str:
+        return f"<a replica's share of {self.name}>"
+
+    dtype = property(lambda self: self.stored.dtype)
+    shape = property(lambda self: tf.TensorShape([self.division.length]))
+
+    def value(self) -> tf.Tensor:
+        return self.division.share(distribution.read(self.stored))
+
+    read_value = value
+
+    def assign(self, value: Any, *_: Any, **__: Any) -> "ShareView":
+        share = tf.convert_to_tensor(value, self.dtype)
+        whole = self.division.with_share(distribution.read(self.stored), share)
+        distribution.write(self.stored, whole)
+        return self
+
+    def scatter_update(self, slices: tf.IndexedSlices, *_: Any, **__: Any) -> "ShareView":
+        places = slices.indices[:, None]
+        return self.assign(tf.tensor_scatter_nd_update(self.value(), places, slices.values))
+
+    def scatter_add(self, slices: tf.IndexedSlices, *_: Any, **__: Any) -> "ShareView":
+        places = slices.indices[:, None]
+        return self.assign(tf.tensor_scatter_nd_add(self.value(), places, slices.values))
+
+
+def _wrap_update_of_shares(original: Callable[..., Any]) -> Callable[..., Any]:
+    def update(extended: Any, var: Any, fn: Any, args: Any = (), *others: Any, **more: Any) -> Any:
+        if isinstance(var, ShareView):
+            return fn(var, *args)
+        return original(extended, var, fn, args, *others, **more)
+
+    return update
+
+
+SHARES_ARE_UPDATED_IN_PLACE = distribution.patch_update(_wrap_update_of_shares)
+
+
 def _wrap_update(original: Callable[..., Any]) -> Callable[..., Any]:
     def update(extended: Any, var: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(var, WideView):
+        if type(var) is not WideView:
             return original(extended, var, fn, *args, **kwargs)
 
         def on_one_copy(copy: tf.Variable, *args: Any, **kwargs: Any) -> None:
@@ -101,6 +146,15 @@ def stand_in(variable: Any, narrow: Narrow) -> Any:
         return WideView(variable, narrow)
     twin = object.__new__(type(variable))
     vars(twin).update(vars(variable), _value=WideView(variable._value, narrow), _dtype="float32")
+    return twin
+
+
+def of_a_share(variable: Any, division: Any) -> Any:
+    """The same for a `ShareView`."""
+    if not isinstance(variable, keras.Variable):
+        return ShareView(variable, division)
+    twin, view = object.__new__(type(variable)), ShareView(variable._value, division)
+    vars(twin).update(vars(variable), _value=view, _shape=(division.length,), _ndim=1)
     return twin
 
 

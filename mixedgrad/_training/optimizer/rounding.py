@@ -19,6 +19,7 @@ from mixedgrad._notices import warn_once
 from mixedgrad._shapes import as_vector, shape_of
 from mixedgrad._tf import distribution, graphs, keras_internals, views
 from mixedgrad._training.gradients import is_overwritten, parts_of
+from mixedgrad._training.optimizer.sharding.shards import Division, Shards
 
 _LARGEST = float(tf.bfloat16.max)
 
@@ -50,16 +51,17 @@ def _mixed(bits: tf.Tensor) -> tf.Tensor:
     return bits
 
 
-def _hashed(x: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
+def _hashed(x: tf.Tensor, step: tf.Tensor, in_whole: tf.Tensor | None = None) -> tf.Tensor:
     """XLA fuses this into the update's kernel. Its own generator would write the bits to memory.
 
     The value stands for the variable in the key, so that variables of one shape share a kernel.
+    For a replica's share, `in_whole` has each value's place in the whole variable.
     """
     key = _mixed(tf.cast(step, tf.uint32) + 1)
     for axis, length in enumerate(x.shape):
         stride = math.prod(x.shape[axis + 1 :]) * 0x9E3779B9 % 2**32
         places = tf.reshape(tf.range(length), [-1] + [1] * (x.shape.rank - axis - 1))
-        key = key + tf.cast(places, tf.uint32) * stride
+        key = key + tf.cast(places if in_whole is None else in_whole, tf.uint32) * stride
     return _mixed(key + tf.bitcast(x, tf.uint32) * 0x27D4EB2F)
 
 
@@ -76,26 +78,34 @@ def _rounded_by_hash(x: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
     return _rounded_by(x, _hashed(x, step))
 
 
-def stochastically_rounded(x: tf.Tensor, step: tf.Tensor, salt: int) -> tf.Tensor:
-    """One of the two bfloat16 neighbours of each float32 value, with that value as its mean."""
+def stochastically_rounded(
+    x: tf.Tensor, step: tf.Tensor, salt: int, division: Division | None = None
+) -> tf.Tensor:
+    """One of the two bfloat16 neighbours of each float32 value, with that value as its mean.
+
+    A share of a variable, by `division`, gets the draws that those values would get in the whole.
+    """
+    share = division if division is not None and x.shape == [division.length] else None
+    if graphs.under_xla() and share is not None:
+        return _rounded_by(x, _hashed(x, step, share.places()))
     if graphs.under_xla() and x.shape.is_fully_defined():
         # Called as it is, it would log a warning about retracing after five shapes.
         specs = (tf.TensorSpec(each.shape, each.dtype) for each in (x, step))
         return _rounded_by_hash.get_concrete_function(*specs)(x, step)
     seed = tf.stack([tf.cast(step, tf.int64), salt])
-    shape = as_vector(shape_of(x))
-    return _rounded_by(
-        x, tf.random.stateless_uniform(shape, seed, None, None, tf.uint32, alg="philox")
-    )
+    shape = as_vector(shape_of(x) if share is None else list(share.shape))
+    bits = tf.random.stateless_uniform(shape, seed, None, None, tf.uint32, alg="philox")
+    return _rounded_by(x, bits if share is None else share.share(bits))
 
 
-def _rounder(step: tf.Tensor, name: str) -> views.Narrow:
+def _rounder(step: tf.Tensor, name: str, division: Division | None) -> views.Narrow:
     writes: collections.Counter[int] = collections.Counter()
 
     def narrow(x: tf.Tensor) -> tf.Tensor:
         replica = distribution.replica_index()
         writes[replica] += 1
-        return stochastically_rounded(x, step, zlib.crc32(f"{name} {writes[replica]}".encode()))
+        salt = zlib.crc32(f"{name} {writes[replica]}".encode())
+        return stochastically_rounded(x, step, salt, division)
 
     return narrow
 
@@ -105,17 +115,23 @@ def apply(
     apply_inner: Callable[[Sequence[Any], Sequence[Any]], Any],
     grads: Sequence[Any],
     variables: Sequence[Any],
+    shards: Shards | None,
 ) -> None:
     """Runs an update to which the bfloat16 weights and slots look like float32 ones."""
     step = tf.convert_to_tensor(keras_internals.raw_iterations(inner))
-    built = enumerate(keras_internals.built_variables(inner))
-    rounded = [(v, _rounder(step, f"weight {index}")) for index, v in built if is_rounded(v)]
+    division_of = (lambda _: None) if shards is None else shards.division_of
+
+    def with_rounders(kind: str, variables: Sequence[Any]) -> list[tuple[Any, views.Narrow]]:
+        return [
+            (each, _rounder(step, f"{kind} {index}", division_of(each)))
+            for index, each in enumerate(variables)
+            if is_rounded(each)
+        ]
+
+    rounded = with_rounders("weight", keras_internals.built_variables(inner))
     weights = {id(variable): views.stand_in(variable, narrow) for variable, narrow in rounded}
     # The caller may hold a weight as Keras's variable, or as TensorFlow's.
     by_key = {keras_internals.variable_key(inner, each): each for each in weights.values()}
     seen = [by_key.get(keras_internals.variable_key(inner, v), v) for v in variables]
-    slots = [
-        (v, _rounder(step, f"slot {i}")) for i, v in enumerate(inner.variables) if is_rounded(v)
-    ]
-    with views.seen_by(parts_of(inner), weights, slots):
+    with views.seen_by(parts_of(inner), weights, with_rounders("slot", inner.variables)):
         apply_inner(list(map(widen, grads)), seen)
