@@ -17,7 +17,7 @@ SIGNATURES = {
     "GradientTape.jacobian": "(self, target, sources, unconnected_gradients=NONE, parallel_iterations=None, experimental_use_pfor=True, *, mode='auto', max_bytes=None)",
     "GradientTape.batch_jacobian": "(self, target, source, unconnected_gradients=NONE, parallel_iterations=None, experimental_use_pfor=True, *, mode='auto', max_bytes=None)",
     "GradientTape.explain": "(self, target, source)",
-    "LossScaleOptimizer": "(inner_optimizer, initial_scale=32768, dynamic_growth_steps=2000, *, dynamic=True, min_scale=1.0, max_scale=16777216, hysteresis=1, max_consecutive_skips=100, spike_factor=None, master_weights=True, name=None)",
+    "LossScaleOptimizer": "(inner_optimizer, initial_scale=32768, dynamic_growth_steps=2000, *, dynamic=True, min_scale=1.0, max_scale=16777216, hysteresis=1, max_consecutive_skips=100, spike_factor=None, master_weights=True, shard_state=False, name=None)",
     "LossScaleOptimizer.get_scaled_loss": "(self, loss)",
     "LossScaleOptimizer.get_unscaled_gradients": "(self, grads)",
     "attach": "(model, **options)",

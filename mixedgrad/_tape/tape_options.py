@@ -18,7 +18,7 @@ _OF_A_STEP = ("compile_pieces", "memory_budget")
 _NAMES = ("activation_memory", "check_numerics", "kernels", "rescale", *_OF_A_STEP)
 OPTIMIZERS_NAMES = (
     *("initial_scale", "dynamic_growth_steps", "dynamic", "min_scale", "max_scale", "hysteresis"),
-    *("max_consecutive_skips", "spike_factor", "master_weights"),
+    *("max_consecutive_skips", "spike_factor", "master_weights", "shard_state"),
 )
 _Arguments = ParamSpec("_Arguments")
 

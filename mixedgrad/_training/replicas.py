@@ -5,6 +5,7 @@ Keras's optimizers clip each replica's gradient before the sum, and can't accumu
 device would, on its own copy of the sum and of the variables. Nothing else crosses devices.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -51,24 +52,44 @@ def _messages(tensors: Sequence[Any]) -> list[list[int]]:
     return messages
 
 
-def summed(tensors: Sequence[Any]) -> list[Any]:
-    """Each one's sum over the replicas. Small ones are joined, since each message has its delay."""
-    if not (tf.distribute.has_strategy() and tensors):
-        return list(tensors)
+def _in_messages(tensors: Sequence[Any], send: Callable[[list[Any]], Sequence[Any]]) -> list[Any]:
+    """Small tensors are joined, since each message has its delay. `send` may add leading axes."""
     messages, results = _messages(tensors), list(tensors)
     joined = [
         tf.concat([tf.reshape(tensors[i], [-1]) for i in own], 0) if own[1:] else tensors[own[0]]
         for own in messages
     ]
-    sums = tf.distribute.get_replica_context().all_reduce("SUM", joined)
-    for own, total in zip(messages, sums, strict=True):
+    for own, received in zip(messages, send(joined), strict=True):
         if not own[1:]:
-            results[own[0]] = total
+            results[own[0]] = received
             continue
-        pieces = tf.split(total, [tensors[i].shape.num_elements() for i in own])
+        pieces = tf.split(received, [tensors[i].shape.num_elements() for i in own], -1)
         for position, piece in zip(own, pieces, strict=True):
-            results[position] = tf.reshape(piece, tensors[position].shape)
+            results[position] = tf.reshape(piece, piece.shape[:-1] + tensors[position].shape)
     return results
+
+
+def summed(tensors: Sequence[Any]) -> list[Any]:
+    """Each one's sum over the replicas."""
+    if not (tf.distribute.has_strategy() and tensors):
+        return list(tensors)
+    context = tf.distribute.get_replica_context()
+    return _in_messages(tensors, functools.partial(context.all_reduce, "SUM"))
+
+
+def gathered(vectors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """For each, a matrix with every replica's as a row."""
+
+    def rows(vector: tf.Tensor) -> tf.Tensor:
+        shape = [count(), vector.shape[0]]
+        if not vector.shape[0]:
+            return tf.zeros(shape, vector.dtype)
+        # TensorFlow can't gather bfloat16, but its bits can travel as float16.
+        bits = tf.bitcast(vector, tf.float16) if vector.dtype == tf.bfloat16 else vector
+        received = tf.distribute.get_replica_context().all_gather(bits, 0)
+        return tf.reshape(tf.bitcast(received, vector.dtype), shape)
+
+    return _in_messages(vectors, lambda messages: list(map(rows, messages)))
 
 
 def _in_own_row(value: tf.Tensor, context: tf.distribute.ReplicaContext) -> tf.Tensor:
@@ -90,6 +111,50 @@ def agreed_cause(cause: tf.Tensor) -> tf.Tensor:
     return _first_cause(context.all_reduce("SUM", _in_own_row(tf.cast(cause, "float32"), context)))
 
 
+def _context() -> tf.distribute.ReplicaContext:
+    context = tf.distribute.get_replica_context()
+    if context is None:
+        raise ValueError(
+            "Under a strategy, apply() must be called on each replica. Received: a call in "
+            "cross-replica context. Call it from the function that you give to strategy.run."
+        )
+    return context
+
+
+def agreed(
+    gradients: Sequence[Any],
+    variables: Sequence[Any],
+    cause: tf.Tensor,
+    total: Callable[[list[Any]], Sequence[Any]] = summed,
+) -> tuple[list[Any], tf.Tensor]:
+    """The summed gradients, and the agreed `cause`, which travels with them."""
+    context = _context()
+    present = {index: each for index, each in enumerate(gradients) if each is not None}
+    # float8's scales travel as gradients, and must suit the replica with the largest values.
+    scales = {i for i in present if is_overwritten(variables[i])}
+    local = [_in_own_row(each, context) if i in scales else each for i, each in present.items()]
+    *sums, causes = total([*local, _in_own_row(tf.cast(cause, tf.float32), context)])
+    totals = dict(zip(present, sums, strict=True))
+    totals.update({index: tf.reduce_max(totals[index], 0) for index in scales})
+    return [totals.get(index) for index in range(len(gradients))], _first_cause(causes)
+
+
+def on_own_copies(update: Callable[[], _Updated]) -> _Updated:
+    def merged() -> _Updated:
+        with _already_merged:
+            return update()
+
+    return distribution.on_own_copies(_context(), merged)
+
+
+def _summed_on_one_device(tensors: list[Any]) -> Sequence[Any]:
+    def total(strategy: tf.distribute.Strategy, *per_replica: Any) -> list[Any]:
+        sums = strategy.extended.batch_reduce_to("SUM", [(each, each) for each in per_replica])
+        return [strategy.experimental_local_results(each)[0] for each in sums]
+
+    return _context().merge_call(total, args=tuple(tensors))
+
+
 def update_together(
     update: Callable[[Sequence[Any], tf.Tensor], _Updated],
     gradients: Sequence[Any],
@@ -99,35 +164,21 @@ def update_together(
 ) -> _Updated:
     """Runs `update` once for each copy of the `variables` and of the optimizer's `counters`.
 
-    It is given the summed gradients and the agreed `cause`, which travels with them.
+    It is given the summed gradients and the agreed `cause`.
     """
     if not tf.distribute.has_strategy():
         return update(gradients, cause)
-    context = tf.distribute.get_replica_context()
-    if context is None:
-        raise ValueError(
-            "Under a strategy, apply() must be called on each replica. Received: a call in "
-            "cross-replica context. Call it from the function that you give to strategy.run."
-        )
-    present = {index: each for index, each in enumerate(gradients) if each is not None}
-    # float8's scales travel as gradients, and must suit the replica with the largest values.
-    scales = {i for i in present if is_overwritten(variables[i])}
-    local = [_in_own_row(each, context) if i in scales else each for i, each in present.items()]
-    local.append(_in_own_row(tf.cast(cause, tf.float32), context))
+    if all(map(distribution.has_local_copy, (*variables, *counters))):
+        sums, cause = agreed(gradients, variables, cause)
+        return on_own_copies(lambda: update(sums, cause))
 
-    def from_sums(sums: Sequence[Any]) -> _Updated:
-        totals = dict(zip(present, sums, strict=False))
-        totals.update({index: tf.reduce_max(totals[index], 0) for index in scales})
-        with _already_merged:
-            whole = [totals.get(index) for index in range(len(gradients))]
-            return update(whole, _first_cause(sums[-1]))
-
+    # Some variables are shared, as on a parameter server.
     def once_for_all(strategy: tf.distribute.Strategy, *per_replica: Any) -> _Updated:
-        sums = strategy.extended.batch_reduce_to("SUM", [(each, each) for each in per_replica])
-        return from_sums([strategy.experimental_local_results(each)[0] for each in sums])
+        first = tf.nest.map_structure(
+            lambda each: strategy.experimental_local_results(each)[0], per_replica
+        )
+        with _already_merged:
+            return update(*first)
 
-    # Some variables may be shared, as on a parameter server.
-    if not all(map(distribution.has_local_copy, (*variables, *counters))):
-        return context.merge_call(once_for_all, args=tuple(local))
-    sums = summed(local)
-    return distribution.on_own_copies(context, lambda: from_sums(sums))
+    given = agreed(gradients, variables, cause, _summed_on_one_device)
+    return _context().merge_call(once_for_all, args=given)

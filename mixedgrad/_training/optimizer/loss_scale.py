@@ -18,18 +18,20 @@ from mixedgrad._notices import warn_once
 from mixedgrad._tape.tape_options import OPTIMIZERS_NAMES
 from mixedgrad._tf import graphs, keras_internals
 from mixedgrad._tf.runtime import converted, key_of, unconverted
-from mixedgrad._training import gradients, replicas
+from mixedgrad._training import gradients
 from mixedgrad._training.guard import guard, scale_use
 from mixedgrad._training.guard.ledger import BAD_LOSS, code_if
 from mixedgrad._training.guard.spikes import Spikes
 from mixedgrad._training.guard.tallies import COUNTERS, Tally
 from mixedgrad._training.optimizer import masters, option_checks, part_counts, rounding, saved_state
 from mixedgrad._training.optimizer.forwarding import InnerOption, WithExtras, belongs_to_inner
+from mixedgrad._training.optimizer.sharding import sharded_update, whole_state
+from mixedgrad._training.optimizer.sharding.shards import Shards, require_elementwise
 from mixedgrad._training.optimizer.update import Update
 
 _OPTIONS = ("name", *OPTIMIZERS_NAMES)
 # A traced step holds these as constants.
-_TRACED_OPTIONS = frozenset(OPTIMIZERS_NAMES) - {"max_consecutive_skips", "master_weights"}
+_TRACED_OPTIONS = set(OPTIMIZERS_NAMES) - {"max_consecutive_skips", "master_weights", "shard_state"}
 
 
 class _Pending(threading.local):
@@ -86,6 +88,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             many times the recent typical one. 10 is a good start. `fit` then logs `gradient_norm`.
         master_weights: If false, bfloat16 variables get no master copy, and their slots are
             bfloat16 too. Updates are computed in float32 and rounded stochastically.
+        shard_state: If true, each replica of a mirrored strategy keeps and updates only its share
+            of the slots and master weights. On one device it changes nothing.
         name: The optimizer's name.
 
     Attributes:
@@ -98,6 +102,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     built: bool
     # Whether a guarded step's gradients carry the scale. `None` until one has run.
     _step_scales: bool | None = None
+    _shards: Shards | None = None
     _revision = 0  # Counts the changes of `_TRACED_OPTIONS`.
     inner_optimizer: keras.optimizers.Optimizer
 
@@ -124,6 +129,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         max_consecutive_skips: int | None = 100,
         spike_factor: float | None = None,
         master_weights: bool = True,
+        shard_state: bool = False,
         name: str | None = None,
     ) -> None:
         option_checks.require_plain(inner_optimizer)
@@ -135,13 +141,15 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             option_checks.require_counts(max_consecutive_skips=max_consecutive_skips)
         option_checks.require_spike_factor(spike_factor)
         require(master_weights in (True, False), "be True or False", master_weights=master_weights)
-        require_flags(dynamic=dynamic)
+        require_flags(dynamic=dynamic, shard_state=shard_state)
+        if shard_state:
+            require_elementwise(inner_optimizer)
 
         super().__init__(inner_optimizer, float(initial_scale), dynamic_growth_steps, name=name)
         self.dynamic, self.hysteresis = bool(dynamic), hysteresis
         self.min_scale, self.max_scale = float(min_scale), float(max_scale)
         self.max_consecutive_skips = max_consecutive_skips
-        self._master_weights = bool(master_weights)
+        self._master_weights, self._shard_state = bool(master_weights), bool(shard_state)
         self._create_own_variables()
         self._loss_was_scaled = False
         self._calls_overrides = True
@@ -157,7 +165,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         if not belongs_to_inner(self, name):
             return object.__getattribute__(self, name)
         value = getattr(self.inner_optimizer, name)
-        if not (inspect.ismethod(value) and self._master_of):
+        if not (inspect.ismethod(value) and self._master_of) or self._shards is not None:
             return value
         return functools.wraps(value)(masters_in_step(self)(value))
 
@@ -188,6 +196,11 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def master_weights(self) -> bool:
         """Fixed when the optimizer is made, since it decides what the slots are."""
         return self._master_weights
+
+    @property
+    def shard_state(self) -> bool:
+        """Fixed when the optimizer is made, as `master_weights` is."""
+        return self._shard_state
 
     @property
     def initial_scale(self) -> float:
@@ -244,20 +257,33 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         variables, inner = list(var_list), self.inner_optimizer
         if not self.master_weights:
             rounding.require_suitable(variables)
-        mastered = list(filter(masters.needs_master, variables)) if self.master_weights else []
-        if inner.built and mastered:
-            self._restart_inner_on_masters()
+        shards = None
+        if self.shard_state and keras_internals.strategy_of(inner).num_replicas_in_sync > 1:
+            shards = Shards(inner, variables)
+        seen = variables if shards is None else shards.views_of(variables)
+        mastered = list(filter(masters.needs_master, seen)) if self.master_weights else []
+        if inner.built and (mastered or shards):
+            self._restart_inner()
             inner = self.inner_optimizer
         created = []
         for variable in mastered:
             created.append(masters.create(variable, inner))
             self._master_of[keras_internals.variable_key(inner, variable)] = created[-1]
+            if shards is not None:
+                shards.note(created[-1], variable)
         self._masters = created
         if not inner.built:
             # Orbax loads by path, so the slots' paths mustn't depend on who builds them.
-            with tf.init_scope(), keras.name_scope(inner.name, override_parent=""):
-                inner.build(masters.or_selves(self._master_of, inner, variables))
+            with (
+                tf.init_scope(),
+                keras.name_scope(inner.name, override_parent=""),
+                contextlib.nullcontext() if shards is None else shards.noting_slots(inner),
+            ):
+                inner.build(masters.or_selves(self._master_of, inner, seen))
             inner.built = True
+        if shards is not None:
+            keras_internals.set_untracked(self, "_shards", shards)
+            self._refusal = whole_state.CheckpointRefusal()
         keras_internals.set_built_variables(self, variables)
         self.built = True
         unloaded = self._unloaded
@@ -266,8 +292,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             with tf.init_scope():
                 saved_state.restore_if_it_fits(self._state(), unloaded, inner)
 
-    def _restart_inner_on_masters(self) -> None:
-        """An inner optimizer that is already built has half-precision slots: carry them over."""
+    def _restart_inner(self) -> None:
+        """An inner optimizer that is already built has whole or half slots: carry them over."""
         old = self.inner_optimizer
         if self._unloaded is None:
             with tf.init_scope():
@@ -278,6 +304,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             state = saved_state.State({}, values)
             keras_internals.set_untracked(self, "_unloaded", state)
         self.inner_optimizer = keras_internals.unbuilt_copy(old)
+        part_counts.hand_over(old, self.inner_optimizer)
 
     @unconverted
     def scale_loss(self, loss: Any) -> tf.Tensor:
@@ -370,18 +397,13 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             step = step if step.journal.is_within_reach() else None
         if step is None and not tf.executing_eagerly():
             self._own_traces.add(graphs.outside_control_flow(graphs.current_graph()))
-        inner = self.inner_optimizer
-        apply_inner = self._pending.apply_inner or inner.apply
-        apply_inner = part_counts.carrying(inner, apply_inner, part_counts.CARRY.value)
+        apply_inner = self._pending.apply_inner or self.inner_optimizer.apply
         unscaled = self._unscaler(grads, variables, step)
         if tf.distribute.has_strategy():  # Before they are summed, which this does in float32.
             grads, unscaled = unscaled(grads), list
+        options = apply_inner, unscaled, part_counts.CARRY.value, self._shards
         update = functools.partial(
-            replicas.update_together,
-            Update(tally_of(self), variables, self._master_of, apply_inner, unscaled).run,
-            grads,
-            variables,
-            [self.dynamic_scale, keras_internals.raw_iterations(self.inner_optimizer)],
+            Update(tally_of(self), variables, self._master_of, *options).run, grads
         )
         if step is None:
             update(code_if(~self._loss_is_finite(), BAD_LOSS))
@@ -433,22 +455,27 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Overwrites the variables with their moving averages, if `use_ema` is set."""
-        if self.inner_optimizer.built:
+        if self._shards is not None:
+            if self.inner_optimizer.use_ema:
+                with_each_share(self, sharded_update.take_average)
+        elif self.inner_optimizer.built:
             updated = masters.or_selves(self._master_of, self.inner_optimizer, var_list)
             with masters_in_step(self):
                 self.inner_optimizer.finalize_variable_values(updated)
 
-    def _state(self) -> saved_state.State:
+    def _own_variables(self) -> dict[str, keras.Variable]:
         own = {name: getattr(self, name) for name in ("dynamic_scale", *COUNTERS)}
-        own |= {} if self._spikes is None else self._spikes.state
-        return saved_state.State(
-            own, self.inner_optimizer.variables, list(self._master_of.values())
-        )
+        return own | ({} if self._spikes is None else self._spikes.state)
+
+    def _state(self) -> saved_state.State:
+        held = self.inner_optimizer.variables, list(self._master_of.values())
+        whole = (whole_state.whole(self._shards, each) for each in held)
+        return saved_state.State(self._own_variables(), *whole)
 
     @property
     def variables(self) -> list[keras.Variable]:
-        state = self._state()
-        return [*state.own.values(), *state.masters, *state.inner]
+        own, inner = self._own_variables().values(), self.inner_optimizer.variables
+        return [*own, *self._master_of.values(), *inner]
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Assigns a value to each of `variables`, or to each of the inner optimizer's."""
@@ -486,7 +513,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def get_config(self) -> dict[str, Any]:
         inner = keras.saving.serialize_keras_object(self.inner_optimizer)
         own = {"inner_optimizer": inner} | {name: getattr(self, name) for name in _OPTIONS}
-        return WithExtras(own, inner["config"])
+        if not self.shard_state:  # Releases without the option can then read the config.
+            del own["shard_state"]
+        return WithExtras(own, {"shard_state": False} | inner["config"])
 
     @classmethod
     def from_config(
@@ -528,3 +557,14 @@ def masters_in_step(optimizer: LossScaleOptimizer) -> Iterator[None]:
     variables = keras_internals.built_variables(optimizer)
     with masters.in_step(optimizer._master_of, optimizer.inner_optimizer, variables):
         yield
+
+
+def is_sharded(optimizer: Any) -> bool:
+    return isinstance(optimizer, LossScaleOptimizer) and optimizer._shards is not None
+
+
+def with_each_share(optimizer: LossScaleOptimizer, change: Callable[[Any, Any], None]) -> None:
+    """Calls `change` on every replica, with its share of each weight and of its moving average."""
+    assert optimizer._shards is not None
+    inner, variables = optimizer.inner_optimizer, keras_internals.built_variables(optimizer)
+    sharded_update.between_steps(optimizer._shards, optimizer._master_of, inner, variables, change)

@@ -97,6 +97,11 @@ def of(optimizer: keras.optimizers.Optimizer) -> PartCounts | None:
     return counts
 
 
+def hand_over(old: keras.optimizers.Optimizer, new: keras.optimizers.Optimizer) -> None:
+    if NAME in vars(old):
+        keras_internals.set_untracked(new, NAME, vars(old)[NAME])
+
+
 def steps_taken(optimizer: keras.optimizers.Optimizer) -> tf.Tensor:
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     return distribution.read(keras_internals.raw_iterations(inner))

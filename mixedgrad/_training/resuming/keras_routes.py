@@ -18,10 +18,13 @@ from mixedgrad._notices import warn_once
 from mixedgrad._tf import keras_internals
 from mixedgrad._tf.patches import Method
 from mixedgrad._training.optimizer import saved_state, wrapping
+from mixedgrad._training.optimizer.loss_scale import is_sharded
+from mixedgrad._training.optimizer.sharding import whole_state
 from mixedgrad._training.resuming import archive, gaps, inventory, state
 
 # A backup has this beside Keras's own groups: an archive of what those leave out or merge.
 _REST = "mixedgrad_state"
+_PLAIN_SAVE = {"overwrite": True}.items()
 
 
 def _is_backup(filepath: Any) -> bool:
@@ -37,8 +40,16 @@ def _warn_of_merging(model: keras.Model) -> None:
         )
 
 
-def on_save(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-    result = original(*args, **kwargs)
+def on_save(
+    original: Method, model: keras.Model, /, filepath: Any, *args: Any, **kwargs: Any
+) -> Any:
+    is_one_file = str(filepath).endswith((".keras", ".h5")) and kwargs.items() <= _PLAIN_SAVE
+    if is_one_file and not args and any(map(is_sharded, wrapping.optimizers_within(model))):
+        # Keras has opened the file by the time that it waits for the other workers' shares.
+        with _draft_of(str(filepath)) as draft:
+            result = original(str(draft))
+    else:
+        result = original(filepath, *args, **kwargs)
     _warn_of_merging(model)
     return result
 
@@ -50,7 +61,7 @@ def _draft_of(filepath: str) -> Iterator[pathlib.Path]:
             yield draft
         return
     with tempfile.TemporaryDirectory() as folder:
-        yield (draft := pathlib.Path(folder, keras_internals.BACKUP_NAME))
+        yield (draft := pathlib.Path(folder, pathlib.PurePath(filepath).name))
         tf.io.gfile.copy(draft, filepath, overwrite=True)
 
 
@@ -121,6 +132,8 @@ def on_set_state_tree(original: Method, model: keras.Model, /, state_tree: Any) 
         if not optimizer.built and wrapping.has_standard_step(model):
             with model.distribute_strategy.scope():
                 optimizer.build(model.trainable_variables)
+        if is_sharded(optimizer):
+            raise ValueError(whole_state.REFUSAL.format("A state tree, such as Orbax's,"))
         has_slots = any(np.ndim(value) for value in saved["optimizer_variables"].values())
         saved["optimizer_variables"] = _under_own_paths(optimizer, saved["optimizer_variables"])
         inner = getattr(optimizer, "inner_optimizer", optimizer)
