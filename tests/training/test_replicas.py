@@ -1,11 +1,6 @@
 import contextlib
 import inspect
 import json
-import os
-import pathlib
-import socket
-import subprocess
-import sys
 import time
 
 import keras
@@ -32,6 +27,7 @@ from tests.training.models import (
     skipping,
     state,
 )
+from tests.training.two_workers import workers
 
 
 def exact_penalty(layer):
@@ -360,45 +356,14 @@ def test_variables_on_one_device_are_updated_once():
     assert values([w, optimizer.iterations]) == [0.5, 1]
 
 
-def start_workers(folder, *arguments):
-    with socket.socket() as first, socket.socket() as second:
-        for each in (first, second):
-            each.bind(("127.0.0.1", 0))
-        cluster = {"worker": [f"localhost:{each.getsockname()[1]}" for each in (first, second)]}
-    return [
-        subprocess.Popen(
-            [sys.executable, "-m", worker.__name__, folder, *arguments],
-            env=os.environ
-            | {
-                "TF_CONFIG": json.dumps(
-                    {"cluster": cluster, "task": {"type": "worker", "index": index}}
-                )
-            },
-            cwd=pathlib.Path(__file__).parents[2],
-        )
-        for index in range(2)
-    ]
-
-
-@contextlib.contextmanager
-def workers(folder, *arguments):
-    processes = start_workers(folder, *arguments)
-    try:
-        yield processes
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
-
-
 @pytest.mark.slow
 def test_two_workers_skip_together_and_resume_after_one_is_killed(tmp_path):
-    with workers(tmp_path, "die") as (_, victim):
+    with workers("-m", worker.__name__, tmp_path, "die") as (_, victim):
         assert victim.wait(240) == -9
         deadline = time.monotonic() + 60
         while not (tmp_path / "saved0").exists() and time.monotonic() < deadline:
             time.sleep(0.1)
-    with workers(tmp_path) as processes:
+    with workers("-m", worker.__name__, tmp_path) as processes:
         assert [process.wait(240) for process in processes] == [0, 0]
     reference = worker.new_model()
     with skipping():
