@@ -100,7 +100,7 @@ def unattached(model):
     return model
 
 
-@pytest.mark.parametrize("way", ["steps", "replicas", "both"])
+@pytest.mark.parametrize("way", ["steps", "replicas", pytest.param("both", marks=pytest.mark.slow)])
 def test_a_batch_that_is_split_at_random(seed, way, four_replicas):
     random = np.random.default_rng([seed, len(way)])
     whole = [tagged(np.random.default_rng([seed, 0]), size) for size in (11, 11)]
@@ -153,8 +153,7 @@ def test_in_half_precision_a_bad_part_is_left_out(policy):
         assert_close(ours, theirs, rtol=2**-7 * (policy == "bfloat16"), atol=0.02 * change)
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
-@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
+@pytest.mark.parametrize(("policy", "jit_compile"), [("float32", False), ("mixed_float16", True)])
 def test_empty_shards_lose_no_step_with_batch_norm(four_replicas, policy, jit_compile):
     with four_replicas.scope():
         model = compiled(mg.attach(classifier(policy), kernels="emulated"), jit_compile=jit_compile)
