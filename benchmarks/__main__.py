@@ -12,6 +12,7 @@ PARTS = (
     "jacobians",
     "memory",
     "penalties",
+    "replicas",
     "spikes",
     "startup",
     "without_xla",

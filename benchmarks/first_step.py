@@ -36,7 +36,7 @@ def _on_this_cpu(name: str, dtype: str, *, ours: bool) -> tuple[float]:
     seconds = []
     for _ in range(2):
         start = time.process_time()
-        model.fit(x, y, batch_size=len(y), verbose=0)
+        model.fit(x, y, batch_size=len(y), shuffle=False, verbose=0)
         seconds.append(time.process_time() - start)
     return (seconds[0] - seconds[1],)
 

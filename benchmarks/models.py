@@ -61,6 +61,18 @@ def transformer(blocks: int = 2, length: int = 32, width: int = 64, heads: int =
     return keras.Model(inputs, layers.Dense(10)(layers.GlobalAveragePooling1D()(x)))
 
 
+def language_model(vocabulary: int, width: int, blocks: int = 1, length: int = 16) -> keras.Model:
+    """Its embedding also gives the logits, and is its largest weight."""
+    tokens, embedding = keras.Input((length,), dtype="int32"), layers.Embedding(vocabulary, width)
+    x = embedding(tokens)
+    for _ in range(blocks):
+        x = transformer_block(x, 4)
+    logits = layers.Lambda(
+        lambda x: x @ keras.ops.cast(keras.ops.transpose(embedding.embeddings), x.dtype)
+    )
+    return keras.Model(tokens, logits(x))
+
+
 def _in_blocks(shape: tuple[int, ...], *blocks: Callable[..., keras.KerasTensor]) -> keras.Model:
     """Each function becomes a model of its own, which `keras.remat` can be put around."""
     stack = keras.Sequential([keras.Input(shape)])

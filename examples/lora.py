@@ -1,10 +1,12 @@
 """Fine-tunes a pretrained language model from Hugging Face on a text file, with LoRA or whole.
 
-The last tenth of the text is held out, and its perplexity is printed before and after.
+The last tenth of the text is held out, and its perplexity is printed before and after. To train on
+several workers, start it on each with the same arguments and its own TF_CONFIG.
 """
 
 import argparse
 import math
+import os
 import pathlib
 import sys
 
@@ -61,6 +63,13 @@ parser.add_argument(
     default=True,
     help="float32 copies of bfloat16 weights, and float32 slots",
 )
+parser.add_argument(
+    "--accumulate", type=positive, default=1, help="the number of parts to take each batch in"
+)
+parser.add_argument(
+    "--shard-state", action="store_true", help="divide the optimizer's state among the workers"
+)
+parser.add_argument("--no-dropout", action="store_true", help="so that runs can be compared")
 parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("out/lora"))
 args = parser.parse_args()
 if not 0 < args.activation_memory <= 1:
@@ -70,6 +79,14 @@ if not args.master_weights and not (args.policy == "bfloat16" and args.all_weigh
         "--no-master-weights needs --policy bfloat16 and --all-weights. Mixed policies and LoRA "
         "train float32 weights, which have no masters."
     )
+if args.batch_size % args.accumulate:
+    parser.error(
+        f"--accumulate must divide --batch-size. Received: {args.accumulate} and {args.batch_size}"
+    )
+has_workers = "TF_CONFIG" in os.environ
+strategy = (
+    tf.distribute.MultiWorkerMirroredStrategy() if has_workers else tf.distribute.get_strategy()
+)
 
 HELD_OUT_BATCHES = 8  # At most, so that a large file takes no longer.
 
@@ -106,25 +123,41 @@ starts = np.arange(0, len(held_out) - length, length)
 x_test, y_test = examples(held_out, starts[: HELD_OUT_BATCHES * args.batch_size], length)
 print(f"{len(tokens):,} tokens; {y.size:,} to train on, and {y_test.size:,} held out")
 
+
+def turn_off_dropout(layer: keras.Layer) -> None:
+    if isinstance(layer, keras.layers.Dropout):
+        layer.rate = 0.0
+    for each in (*getattr(layer, "layers", ()), *vars(layer).values()):
+        if isinstance(each, keras.Layer):
+            turn_off_dropout(each)
+
+
 keras.utils.set_random_seed(0)
 keras.config.set_dtype_policy(args.policy)
-model = keras_hub.models.CausalLM.from_preset(f"hf://{args.model}", preprocessor=None)
-longest = getattr(model.backbone, "max_sequence_length", math.inf)
-if args.length > longest:
-    sys.exit(f"--length must be at most {longest} for {args.model}. Received: {args.length}.")
-if not args.all_weights:
-    model.backbone.enable_lora(args.rank)
-rate = keras.optimizers.schedules.CosineDecay(5e-5 if args.all_weights else 2e-3, args.steps)
-optimizer = keras.optimizers.AdamW(rate)
-if not args.master_weights:
-    optimizer = mg.LossScaleOptimizer(optimizer, 1, dynamic=False, master_weights=False)
-loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-model.compile(optimizer, loss, jit_compile=True)
-memory = {"activation_memory": args.activation_memory, "memory_budget": args.memory_budget}
-try:
-    mg.attach(model, kernels=args.kernels, **memory)
-except ValueError as error:
-    sys.exit(str(error))
+with strategy.scope():
+    model = keras_hub.models.CausalLM.from_preset(f"hf://{args.model}", preprocessor=None)
+    longest = getattr(model.backbone, "max_sequence_length", math.inf)
+    if args.length > longest:
+        sys.exit(f"--length must be at most {longest} for {args.model}. Received: {args.length}.")
+    if not args.all_weights:
+        model.backbone.enable_lora(args.rank)
+    if args.no_dropout:
+        turn_off_dropout(model)
+    memory = {"activation_memory": args.activation_memory, "memory_budget": args.memory_budget}
+    try:
+        mg.attach(model, kernels=args.kernels, **memory)
+    except ValueError as error:
+        sys.exit(str(error))
+    rate = keras.optimizers.schedules.CosineDecay(5e-5 if args.all_weights else 2e-3, args.steps)
+    parts = args.accumulate if args.accumulate > 1 else None
+    optimizer = keras.optimizers.AdamW(rate, gradient_accumulation_steps=parts)
+    if args.shard_state or not args.master_weights:
+        scale = {} if args.policy == "mixed_float16" else {"initial_scale": 1, "dynamic": False}
+        optimizer = mg.LossScaleOptimizer(
+            optimizer, **scale, master_weights=args.master_weights, shard_state=args.shard_state
+        )
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(optimizer, loss, jit_compile=True)
 if args.memory_budget:
     print(mg.memory_report(model, *examples(training, np.zeros(args.batch_size, int), args.length)))
 
@@ -135,7 +168,8 @@ def perplexity() -> float:
 
 
 before = perplexity()
-model.fit(x, y, args.batch_size, shuffle=False)
+history = model.fit(x, y, args.batch_size // args.accumulate, shuffle=False).history
+print(f"Mean training loss: {history['loss'][0]:.5f}")
 args.out.mkdir(parents=True, exist_ok=True)
 print(f"Held-out perplexity, {args.policy}: {before:.2f} before, {perplexity():.2f} after")
 if args.all_weights:
