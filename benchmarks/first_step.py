@@ -15,9 +15,9 @@ from benchmarks.timing import print_table
 
 # Each model, its batch's size, and the number of runs of which the fastest counts.
 MODELS = {
-    "MLP, 3 layers": (lambda: models.mlp(64, 128, 128, 10), 32, 3),
-    "CNN, 2 blocks": (models.cnn, 32, 3),
-    "Transformer, 2 blocks": (models.transformer, 32, 3),
+    "MLP, 3 layers": (lambda: models.mlp(64, 128, 128, 10), 32, 2),
+    "CNN, 2 blocks": (models.cnn, 32, 2),
+    "Transformer, 2 blocks": (models.transformer, 32, 2),
     "BERT-base": (whole_step.bert, 2, 2),
 }
 

@@ -170,6 +170,8 @@ def perplexity() -> float:
 before = perplexity()
 history = model.fit(x, y, args.batch_size // args.accumulate, shuffle=False).history
 print(f"Mean training loss: {history['loss'][0]:.5f}")
+if has_workers:  # Each has the same weights, and they may share a disk.
+    args.out /= f"worker-{strategy.cluster_resolver.task_id}"
 args.out.mkdir(parents=True, exist_ok=True)
 print(f"Held-out perplexity, {args.policy}: {before:.2f} before, {perplexity():.2f} after")
 if args.all_weights:

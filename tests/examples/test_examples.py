@@ -5,6 +5,7 @@ import gzip
 import pathlib
 import re
 import runpy
+import subprocess
 import sys
 
 import keras
@@ -12,6 +13,8 @@ import matplotlib
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits
+
+from tests.training.two_workers import workers
 
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
 pytestmark = pytest.mark.slow
@@ -155,6 +158,23 @@ def test_a_language_model_is_fine_tuned_on_a_text_file(
     assert "3/3" in printed
     assert numbers(r"skipped_steps: (\S+)", printed)[-1] == 0
     assert (tmp_path / f"out/lora/{policy}.{saved}.h5").exists()
+
+
+@pytest.mark.finetune
+@pytest.mark.filterwarnings("ignore")
+def test_two_workers_that_accumulate_and_shard_have_one_processs_losses(example, tmp_path):
+    options = "--policy float32 --no-dropout --steps 3 --length 16 --batch-size 6 --text".split()
+    options.append(tmp_path / "play.txt")
+    options[-1].write_text((EXAMPLES / "as_you_like_it.txt").read_text()[:3000])
+    split = "--accumulate", "2", "--shard-state", "--out", tmp_path
+    with workers(EXAMPLES / "lora.py", *options, *split, stdout=subprocess.PIPE, text=True) as both:
+        outputs = [each.communicate(timeout=600)[0] for each in both]
+    pattern = r"(?s)Mean training loss: ([\d.]+).*?([\d.]+) before, ([\d.]+) after"
+    expected = _, before, after = numbers(pattern, example("lora", *options))
+    assert after < 0.995 * before
+    for printed in outputs:
+        np.testing.assert_allclose(numbers(pattern, printed), expected, 2e-4)
+    assert (tmp_path / "worker-1/float32.lora.h5").exists()
 
 
 @pytest.mark.finetune
