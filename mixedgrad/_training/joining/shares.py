@@ -34,7 +34,11 @@ class Share(NamedTuple):
 
 
 def groups_of(terms: Sequence[Term], steps: int) -> list[Group]:
-    """`steps` is the number of parts that the optimizer divides by."""
+    """`steps` is the number of parts that the optimizer divides by.
+
+    A mean is divided by the number of replicas, as in stock Keras. So its cotangents are of the
+    joined batch's size, which is what a loss scale and float8's scales are fitted to.
+    """
     by_unit: dict[Hashable, list[Term]] = {}
     for term in sorted(terms, key=lambda term: term.joining is not Joining.MEAN):
         by_unit.setdefault(term.unit, []).append(term)
@@ -43,14 +47,13 @@ def groups_of(terms: Sequence[Term], steps: int) -> list[Group]:
         next(iter(by_unit.values())).extend(by_unit.pop(None, ()))
     dtype = tf.float64 if any(term.value.dtype == tf.float64 for term in terms) else tf.float32
 
-    def scaled(term: Term, *, is_weighed: bool) -> tf.Tensor:
-        factor = steps if term.joining is Joining.SUM else 1
-        factor *= replicas.count() if is_weighed and term.joining is Joining.SAME else 1
-        return tf.cast(term.value, dtype) * tf.cast(term.weight * factor, dtype)
+    def scaled(term: Term) -> tf.Tensor:
+        factor = {Joining.SUM: steps, Joining.MEAN: 1 / replicas.count()}.get(term.joining, 1)
+        return tf.cast(term.value, dtype) * tf.cast(term.weight, dtype) * factor
 
     return [
         Group(
-            tf.add_n([scaled(term, is_weighed=unit is not None) for term in own]),
+            tf.add_n(list(map(scaled, own))),
             None if unit is None else tf.cast(own[0].divisor, dtype),
         )
         for unit, own in by_unit.items()
@@ -65,7 +68,7 @@ def _ratio(some: tf.Tensor, whole: tf.Tensor, otherwise: Any) -> tf.Tensor:
 def of_replicas(counts: Sequence[Any], totals: Sequence[Any]) -> list[Share]:
     """For a batch that is split over replicas alone."""
     return [
-        Share(1.0 if count is None else _ratio(count, total, 1 / replicas.count()))
+        Share(1.0 if count is None else _ratio(count * replicas.count(), total, 1))
         for count, total in zip(counts, totals, strict=True)
     ]
 
@@ -88,7 +91,7 @@ def of_steps(
         # A file from stock Keras has no counts, and its parts are taken to be like this one.
         before = tf.where(is_known, read(so_far), earlier * total)
         write(so_far, after := before + total)
-        weight = _ratio((earlier + 1) * count, after, 1 / replicas.count())
+        weight = _ratio((earlier + 1) * count * replicas.count(), after, 1)
         shares.append(Share(weight, _ratio((earlier + 1) * before, earlier * after, 1)))
     return shares
 
