@@ -1,6 +1,7 @@
 """Gradients, Jacobians and their products with vectors."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -267,25 +268,81 @@ def per_example_gradients(
         max_bytes: Working memory beside the result. The default is 256 MiB.
     """
     require_function(loss_fn)
-    limit = Request.checked(max_bytes=max_bytes).limits.max_bytes
+
+    def gradients(tape: GradientTape, loss: Any, leaves: list[Any]) -> list[Any]:
+        return dense(tape.gradient(loss, leaves, unconnected_gradients="zero"))
+
     structure = Structure(sources)
+    found = _by_example("per_example_gradients", loss_fn, gradients, structure, batch, max_bytes)
+    return structure.pack(found, composites=False)
+
+
+@unconverted
+def per_example_jacobians(
+    f: Function, sources: Any, *batch: Any, max_bytes: int | None = None
+) -> Any:
+    """Each example's Jacobian by each source, shaped (batch, *one example's values, *source).
+
+    The result has the structure of `f`'s output, and in place of each tensor that of `sources`.
+
+    Examples:
+        >>> w, x = tf.Variable(1.0), tf.constant([[2.0, 3.0], [5.0, 7.0]])
+        >>> per_example_jacobians(lambda x: w * x, w, x).numpy().tolist()
+        [[2.0, 3.0], [5.0, 7.0]]
+
+    Args:
+        f: Takes `*batch`, cut down to a batch of one example, and returns its values. If their
+            first axis has length 1, it is taken for the batch's.
+        sources: Variables, tensors or wrappers that `f` reads, in any nested structure.
+        *batch: Tensors or arrays, or nested structures of them, with the same first dimension.
+        max_bytes: Working memory beside the result. The default is 256 MiB.
+    """
+    require_function(f)
+    outputs: list[Any] = []
+
+    def jacobians(tape: GradientTape, result: Any, leaves: list[Any]) -> list[Any]:
+        outputs[:] = [as_tensors(result)]  # The examples are taken in chunks, and each one whole.
+        return [
+            each[0] if each is not None and y.shape.rank and y.shape[0] == 1 else each
+            for y in tf.nest.flatten(outputs)
+            for each in tape.jacobian(y, leaves, "zero", mode="reverse", max_bytes=sys.maxsize)
+        ]
+
+    structure = Structure(sources)
+    found = iter(_by_example("per_example_jacobians", f, jacobians, structure, batch, max_bytes))
+    return tf.nest.map_structure(
+        lambda _: structure.pack([next(found) for _ in structure.leaves], composites=False),
+        outputs[0],
+    )
+
+
+def _by_example(
+    name: str,
+    f: Function,
+    derive: Callable[[GradientTape, Any, list[Any]], list[Any]],
+    sources: Structure,
+    batch: Sequence[Any],
+    max_bytes: int | None,
+) -> list[Any]:
+    """Stacks what `derive` makes of each example's tape, result and sources."""
+    limit = Request.checked(max_bytes=max_bytes).limits.max_bytes
     tensors = [tf.convert_to_tensor(member) for member in tf.nest.flatten(batch)]
     if not tensors or not all(
         x.shape.rank != 0 and x.shape[:1].is_compatible_with(tensors[0].shape[:1]) for x in tensors
     ):
         raise ValueError(
-            "per_example_gradients needs a batch of tensors with the same first dimension. "
+            f"{name} needs a batch of tensors with the same first dimension. "
             f"Received: shapes {[tuple(x.shape) for x in tensors]}."
         )
-    leaves = [leaf.tensor for leaf in structure.leaves]
+    leaves = [leaf.tensor for leaf in sources.leaves]
 
     def one_example(*example: tf.Tensor) -> list[Any]:
-        with GradientTape(watch_accessed_variables=False) as tape:
+        with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(leaves)
-            loss = converted(loss_fn)(*tf.nest.pack_sequence_as(batch, example))
-        return dense(tape.gradient(loss, leaves, unconnected_gradients="zero"))
+            result = converted(f)(*tf.nest.pack_sequence_as(batch, example))
+        return derive(tape, result, leaves)
 
-    return structure.pack(map_examples(one_example, tensors, limit), composites=False)
+    return map_examples(one_example, tensors, limit)
 
 
 def _constant(value: Any) -> Any:
