@@ -135,6 +135,10 @@ class Guard:
                 self._check_writes()
             return read(self._ledger.cause)
 
+    def hear_of_search(self, has_loss: tf.Tensor, has_slopes: tf.Tensor) -> None:
+        steep = self._ledger.code(Cause(Fault.GRADIENT, "a weight"))
+        self._find(code_if(~has_loss, BAD_LOSS, code_if(~has_slopes, steep)))
+
     def note_initial_scale_read(self) -> None:
         self.scale_use.as_number |= self.journal.is_listening and not self._in_update
 
@@ -245,6 +249,16 @@ class Guard:
 
 
 CURRENT = Scoped[Guard | None](None)
+
+
+def after_a_search(
+    has_loss: tf.Tensor, has_slopes: tf.Tensor
+) -> contextlib.AbstractContextManager[None]:
+    """Takes a second-order optimizer's verdict. What it writes inside outlasts a skip."""
+    if (guard := CURRENT.value) is None or not guard.journal.is_within_reach():
+        return contextlib.nullcontext()
+    guard.hear_of_search(has_loss, has_slopes)
+    return guard.journal.paused()
 
 
 def _wrap_plain_apply(original: Callable[..., Any]) -> Callable[..., Any]:
