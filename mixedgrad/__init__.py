@@ -14,7 +14,7 @@ _here = _pathlib.Path(__file__).parent
 if not (_here / "layers").is_dir() and (_here.parent / "layers" / "_penalty.py").is_file():
     __path__.append(str(_here.parent))
 
-from mixedgrad import layers, penalties  # type: ignore[attr-defined, unused-ignore]
+from mixedgrad import layers, optimizers, penalties  # type: ignore[attr-defined, unused-ignore]
 from mixedgrad._derivative_losses.derivatives import derivatives
 from mixedgrad._derivative_losses.partials import partials
 from mixedgrad._diagnose.diagnose import diagnose
@@ -28,6 +28,7 @@ from mixedgrad._functional.transforms import (
     jacobian,
     jvp,
     per_example_gradients,
+    per_example_jacobians,
     stop_gradient,
     value_and_grad,
     vjp,
@@ -60,9 +61,11 @@ __all__ = [
     "layers",
     "load_state",
     "memory_report",
+    "optimizers",
     "partials",
     "penalties",
     "per_example_gradients",
+    "per_example_jacobians",
     "register_source",
     "save_state",
     "stabilize",

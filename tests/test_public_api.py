@@ -33,6 +33,11 @@ SIGNATURES = {
     "jacobian": "(f, argnums=0, *, mode='auto', max_bytes=None)",
     "jvp": "(f, primals, tangents)",
     "per_example_gradients": "(loss_fn, sources, *batch, max_bytes=None)",
+    "per_example_jacobians": "(f, sources, *batch, max_bytes=None)",
+    "optimizers.LBFGS": "(history=50, *, name=None)",
+    "optimizers.LBFGS.minimize": "(self, fn, variables)",
+    "optimizers.LevenbergMarquardt": "(max_bytes=1073741824, *, name=None)",
+    "optimizers.LevenbergMarquardt.minimize": "(self, fn, variables)",
     "register_source": "(cls, unwrap)",
     "load_state": "(model, path)",
     "save_state": "(model, path)",
@@ -57,11 +62,11 @@ SIGNATURES = {
 
 
 def test_the_public_names():
-    exported = [
-        f"{name}.{inner}" for name in ("layers", "penalties") for inner in getattr(mg, name).__all__
-    ]
-    exported += [name for name in mg.__all__ if name not in ("layers", "penalties")]
-    assert set(exported) == {name for name in SIGNATURES if not (name[0].isupper() and "." in name)}
+    modules = "layers", "optimizers", "penalties"
+    exported = [f"{name}.{inner}" for name in modules for inner in getattr(mg, name).__all__]
+    exported += [name for name in mg.__all__ if name not in modules]
+    is_method = lambda name: "." in name and name.split(".")[-2][0].isupper()
+    assert set(exported) == {name for name in SIGNATURES if not is_method(name)}
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
