@@ -1,20 +1,29 @@
 """Keras's private machinery for a model's losses."""
 
+import functools
 from typing import Any, NamedTuple
 
 import keras
+import tensorflow as tf
 
 from mixedgrad._tf import keras_internals
 from mixedgrad._tf.private import private, require_attribute
 from mixedgrad._tf.runtime import converted
 
 private("keras", "Layer._get_own_losses", "Layer._get_regularization_losses")
-_loss = private("keras.src.losses.loss", "apply_mask", "reduce_weighted_values")
+_loss = private(
+    "keras.src.losses.loss",
+    "apply_mask",
+    "reduce_weighted_values",
+    "squeeze_or_expand_to_same_rank",
+)
 _compiled = private("keras.src.trainers.compile_utils", "CompileLoss")
 require_attribute(_compiled.CompileLoss, "_flat_losses", "_metrics")
-require_attribute(keras.Model, "_compile_loss", "_loss_tracker", "_losses_override")
+require_attribute(
+    keras.Model, "_compile_loss", "_compute_loss", "_loss_tracker", "_losses_override"
+)
 
-reduced = _loss.reduce_weighted_values
+reduced, of_one_rank = _loss.reduce_weighted_values, _loss.squeeze_or_expand_to_same_rank
 
 
 class LossCall(NamedTuple):
@@ -87,3 +96,22 @@ def of_weights(model: keras.Model) -> list[Any]:
 def replicas_share(model: keras.Model, loss: Any) -> Any:
     """Its sum, divided by the number of replicas."""
     return model._aggregate_additional_loss(loss)
+
+
+def training_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Any:
+    return converted(model._compute_loss)(x, y, y_pred, sample_weight, training=True)
+
+
+def is_squared_error(loss: keras.losses.Loss) -> bool:
+    stock = keras.losses.MeanSquaredError
+    is_kept = type(loss).call is stock.call and type(loss).__call__ is stock.__call__
+    return is_kept and loss.fn is keras.losses.mean_squared_error
+
+
+@functools.cache
+def activity_is_a_mean() -> bool:
+    """Older versions of Keras don't divide an activity's penalty by the batch's size."""
+    with tf.init_scope():
+        layer = keras.layers.ActivityRegularization(l1=1.0, dtype="float32", name="probe")
+        layer(tf.ones([2, 1]))
+        return float(layer.losses[0]) == 1

@@ -1,4 +1,4 @@
-"""Tracing a step for each shape of batch, since a plan for memory needs the real shapes.
+"""Tracing a step for each shape of batch, for a plan for memory or a Gauss-Newton matrix.
 
 Keras would trace it once for unknown lengths, as soon as it has seen two.
 """

@@ -19,6 +19,7 @@ from mixedgrad._tf.runtime import converted, unconverted
 from mixedgrad._training.hooks import by_shape, compiled_replicas, step
 from mixedgrad._training.joining import joined_step
 from mixedgrad._training.optimizer.wrapping import bring_optimizer
+from mixedgrad._training.second_order import fit_step
 
 _WITHOUT_A_PLAN = functools.partial(choice.HAS_ROOM.set, True)
 
@@ -57,6 +58,8 @@ def on_make_function(
 
 
 def _train_step(model: keras.Model) -> step.StepFunction:
+    if fit_step.is_for(model):
+        return step.on_our_tape(model, functools.partial(fit_step.train_step, model))
     if getattr(model, "_mixedgrad_compiles_replicas", False) and not model.run_eagerly:
         return step.on_our_tape(model, functools.partial(compiled_replicas.train_step, model))
     if joined_step.is_for_training(model):
@@ -108,7 +111,8 @@ def options_of(model: keras.Model) -> tape_options.TapeOptions:
 def _needs_shapes(model: keras.Model, *, training: bool) -> bool:
     options = options_of(model)
     has_share = training and options.get("activation_memory", 1) < 1
-    return options.get("memory_budget") is not None or has_share
+    has_matrix = training and fit_step.needs_shapes(model)
+    return options.get("memory_budget") is not None or has_share or has_matrix
 
 
 def _planned(step_function: step.StepFunction) -> step.StepFunction:

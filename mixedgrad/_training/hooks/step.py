@@ -18,6 +18,7 @@ from mixedgrad._training.hooks import missing_gradients, rebinding
 from mixedgrad._training.optimizer import wrapping
 from mixedgrad._training.optimizer.loss_scale import LossScaleOptimizer, revision_of, tally_of
 from mixedgrad._training.resuming import gaps, inventory
+from mixedgrad._training.second_order import fit_step
 
 StepFunction = Callable[[Any], Any]
 _MOST_STEPS_UNSEEN = 100
@@ -62,6 +63,12 @@ def _tallies(model: keras.Model) -> list[AnyTally]:
     ]
 
 
+def _own_logs(model: keras.Model, ledger: Ledger) -> dict[str, tf.Tensor]:
+    searching = [each.logs() for each in fit_step.optimizers_of(model)]
+    found = [*searching, *[logs.of_the_guard(ledger)] * (bool(ledger.used) or not searching)]
+    return {name: value for each in found for name, value in each.items()}
+
+
 def _guarded(model: keras.Model, ledger: Ledger, step: Callable[[], Any]) -> Any:
     standard = wrapping.has_standard_step(model)
     watch = guard.Guard(
@@ -89,7 +96,7 @@ def _guarded(model: keras.Model, ledger: Ledger, step: Callable[[], Any]) -> Any
     # Until a step counts, the metrics are empty. Then the batch's own values stand, as on stock.
     restored = skipped & (read(ledger.measured) > 0)
     reported = logs.without_the_step(reported, restored, _metrics(model), origins, watch.journal)
-    ours = {name: each for name, each in logs.of_the_guard(ledger).items() if name not in reported}
+    ours = {name: each for name, each in _own_logs(model, ledger).items() if name not in reported}
     ledger.logged = tuple(ours)
     return reported | ours
 
@@ -107,7 +114,7 @@ def on_our_tape(model: keras.Model, step: StepFunction) -> StepFunction:
             missing_gradients.explained(model),
             inventory.noting_writes(model),
         ):
-            if wrapping.is_guarded(model):
+            if wrapping.is_guarded(model) or fit_step.optimizers_of(model):
                 return _guarded(model, ledger, lambda: run(data))
             return run(data)
 

@@ -101,15 +101,6 @@ def _of_an_output(call: keras_losses.LossCall, part: Part) -> Term:
     return Term(Joining.MEAN, mean, count, _unit(values, mask, counted, part))
 
 
-@functools.cache
-def _activity_is_a_mean() -> bool:
-    """Older versions of Keras don't divide it by the batch's size."""
-    with tf.init_scope():
-        layer = keras.layers.ActivityRegularization(l1=1.0, dtype="float32", name="probe")
-        layer(tf.ones([2, 1]))
-        return float(layer.losses[0]) == 1
-
-
 def _of_a_layer(model: keras.Model, layer: keras.Layer, part: Part) -> Iterator[Term]:
     is_keras_own = type(layer).__module__.startswith("keras.")
     is_activity = is_keras_own and type(layer.activity_regularizer) in _SUMS_OVER_EXAMPLES
@@ -118,7 +109,7 @@ def _of_a_layer(model: keras.Model, layer: keras.Layer, part: Part) -> Iterator[
             real = _padding.real_examples(loss)
             count = part.size if real is None else tf.reduce_sum(tf.cast(real, tf.float32))
             yield Term(Joining.MEAN, loss, count, _EXAMPLES if real is None else object())
-        elif is_activity and _activity_is_a_mean():
+        elif is_activity and keras_losses.activity_is_a_mean():
             yield Term(Joining.MEAN, widen(loss), part.size, _EXAMPLES)
         elif is_activity:
             yield Term(Joining.SUM, widen(loss))
