@@ -89,6 +89,7 @@ def _fresh_state():
     keras.utils.set_random_seed(0)
     _notices._given.clear()
     yield
+    keras.config.set_floatx("float32")
     keras.config.set_dtype_policy("float32")
 
 

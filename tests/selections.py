@@ -24,6 +24,7 @@ QUICK = (
     "test_spike_factor_takes_effect_after_a_first_fit",
     "test_a_mirrored_custom_loop_gives_one_devices_weights",
     "test_slow_averages_decay",
+    *("test_a_nan_at_a_trial_point", "test_a_batch_that_is_split_at_random[0-steps"),
     *("test_the_compiled_update_has_no_branch", "test_the_update_is_one_call"),
     "test_files_from_the_first_release",
     "test_the_resumed_run_is_the_unbroken_one[LoRA in",
@@ -68,4 +69,7 @@ CORE = (
     *("test_a_loop_that_is_copied_after_the_update", "test_the_patches_end_with"),
     "test_fit_gives_the_plain_steps_weights_seeds_and_logs[mixed_bfloat16-True-grouped",
     *("test_random_draws_are_the_whole", "test_a_cast_that_waits", "test_each_length_gets_its_own"),
+    *("test_a_batch_that_is_split_at_random[0", "those_of_the_unsharded_run[no masters"),
+    *("see_one_dropout_mask[xla", "that_of_stock_keras_loss[LevenbergMarquardt-sum_over"),
+    "test_examples_that_stay_apart_share_one_pass[laplacian",
 )
