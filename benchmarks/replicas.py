@@ -1,4 +1,4 @@
-"""Each worker's optimizer state, and the bytes that it sends in a step, with and without sharding."""
+"""Each worker's optimizer state, and the bytes that it sends in a step, sharded or not."""
 
 import json
 import os
@@ -28,7 +28,9 @@ def _measured(strategy: tf.distribute.Strategy, *, shard_state: bool) -> list[fl
     tokens = np.random.default_rng(0).integers(VOCABULARY, size=(4 * (STEPS + 2), LENGTH + 1))
     sent = []
     note = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: sent.append(psutil.net_io_counters(True)["lo"].bytes_sent)
+        on_train_batch_end=lambda *_, **__: sent.append(
+            psutil.net_io_counters(True)["lo"].bytes_sent
+        )
     )
     model.fit(tokens[:, :-1], tokens[:, 1:], 4, verbose=0, shuffle=False, callbacks=[note])
     held = sum(each.numpy().nbytes for each in optimizer.variables)
