@@ -1,7 +1,12 @@
-"""A physics-informed network in plain `fit`: the Poisson problem solved by sin πx · sin πy."""
+"""A physics-informed network in plain `fit`: the Poisson problem solved by sin πx · sin πy.
+
+One small network is trained by Adam, L-BFGS and Levenberg-Marquardt, and each error is plotted.
+"""
 
 import argparse
+import math
 import pathlib
+import time
 
 import keras
 import numpy as np
@@ -11,68 +16,70 @@ from matplotlib import colors, pyplot
 import mixedgrad as mg
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=8000)
+parser.add_argument("--steps", type=int, default=8000, help="Adam's; the others take a share")
 parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("out"))
 args = parser.parse_args()
-BATCH = 64
+keras.config.set_floatx("float64")  # For the data and the loss, as well as the layers.
+keras.config.set_dtype_policy("float64")
+EPOCHS = 20
 
 
-def solution(points: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_prod(tf.sin(np.pi * points), axis=1, keepdims=True)
+def solution(points: np.ndarray) -> np.ndarray:
+    return np.prod(np.sin(np.pi * points), axis=1, keepdims=True)
 
 
-def sample(step: tf.Tensor) -> tuple[tuple[tf.Tensor, ...], tuple[tf.Tensor, ...]]:
-    """Points inside the unit square with their Laplacian, and on its edge with the value 0."""
-    inside, edge = tf.unstack(tf.random.stateless_uniform([2, BATCH, 2], [step, 0]))
-    edge = tf.where(np.tile(np.eye(2, dtype=bool), (BATCH // 2, 1)), tf.round(edge), edge)
-    return (inside, edge), (-2 * np.pi**2 * solution(inside), tf.zeros((BATCH, 1)))
+def square(axis: np.ndarray) -> np.ndarray:
+    return np.stack(np.meshgrid(axis, axis), -1).reshape(-1, 2)
 
 
-def train(policy: str) -> keras.Model:
+inside, edge = square(np.linspace(0, 1, 32)[1:-1]), square(np.linspace(0, 1, 31))
+edge, grid = edge[np.any(edge % 1 == 0, axis=1)], square(np.linspace(0, 1, 101))
+# One batch, of 900 points with their Laplacian and 120 with the value 0.
+batch = (inside, edge), (-2 * np.pi**2 * solution(inside), np.zeros((len(edge), 1)))
+options = tf.data.Options()
+options.autotune.enabled = False  # With it, `fit` can idle after its last step.
+data = tf.data.Dataset.from_tensors(batch).repeat().with_options(options)
+
+
+def train(optimizer: keras.Optimizer, steps: float) -> tuple[np.ndarray, np.ndarray]:
+    """The last error at each point, and the seconds and the relative error after each epoch."""
     keras.utils.set_random_seed(0)
-    keras.config.set_dtype_policy(policy)
-    u = keras.Sequential(
-        [
-            keras.Input((2,), dtype="float32"),
-            keras.layers.Rescaling(2.0, offset=-1.0, dtype="float32"),
-            *(keras.layers.Dense(64, activation="tanh") for _ in range(3)),
-            keras.layers.Dense(1, dtype="float32"),
-        ]
+    hidden = [keras.layers.Dense(20, activation="tanh") for _ in range(2)]
+    u = keras.Sequential([keras.Input((2,)), *hidden, keras.layers.Dense(1)])
+    x, boundary = keras.Input((2,)), keras.Input((2,))
+    model = keras.Model((x, boundary), (mg.layers.Derivative(u, "laplacian")(x), u(boundary)))
+    steps = math.ceil(steps / EPOCHS)
+    mg.attach(model).compile(optimizer, ("mse", "mse"), steps_per_execution=steps, jit_compile=True)
+    start, curve = time.perf_counter(), []
+
+    def note(epoch: int, logs: dict) -> None:
+        error = np.linalg.norm(u(grid) - solution(grid)) / np.linalg.norm(solution(grid))
+        curve.append((time.perf_counter() - start, error))
+
+    noting = keras.callbacks.LambdaCallback(on_epoch_end=note)
+    model.fit(
+        data, epochs=EPOCHS, steps_per_epoch=steps, callbacks=[noting], shuffle=False, verbose=0
     )
-    inside, edge = keras.Input((2,)), keras.Input((2,))
-    model = keras.Model((inside, edge), (mg.layers.Derivative(u, "laplacian")(inside), u(edge)))
-    rate = keras.optimizers.schedules.CosineDecay(6e-3, args.steps)
-    model.compile(
-        keras.optimizers.Adam(rate, beta_2=0.95),
-        loss=("mse", "mse"),
-        loss_weights=(1.0, 100.0),
-        steps_per_execution=min(50, args.steps),
-        jit_compile=True,
-    )
-    options = tf.data.Options()
-    options.autotune.enabled = False  # With it, `fit` can idle after its last step.
-    data = tf.data.Dataset.range(args.steps).map(sample).with_options(options)
-    mg.attach(model).fit(data, shuffle=False)
-    return u
+    return u(grid).numpy() - solution(grid), np.array(curve)
 
 
-axis = np.linspace(0, 1, 101, dtype="float32")
-grid = np.stack(np.meshgrid(axis, axis), -1).reshape(-1, 2)
-figure, panels = pyplot.subplots(1, 3, figsize=(10, 2.9), layout="constrained")
-lines = []
-for panel, policy in zip(panels[1:], ("float32", "mixed_float16"), strict=True):
-    predicted = train(policy)(grid).numpy()
-    error = predicted - solution(grid).numpy()
-    lines.append(
-        f"{policy}: relative L2 error {np.linalg.norm(error) / np.linalg.norm(solution(grid)):.3%}"
-    )
-    picture = panel.imshow(
-        error.reshape(101, 101), "RdBu", colors.CenteredNorm(), origin="lower", extent=(0, 1, 0, 1)
-    )
-    panel.set_title(f"error, {policy}")
-    figure.colorbar(picture)
-figure.colorbar(panels[0].imshow(predicted.reshape(101, 101), origin="lower", extent=(0, 1, 0, 1)))
-panels[0].set_title("network, mixed_float16")
+rate = keras.optimizers.schedules.CosineDecay(1e-2, args.steps)
+runs = {
+    "Adam": (keras.optimizers.Adam(rate, beta_2=0.95), args.steps),
+    "L-BFGS": (mg.optimizers.LBFGS(), args.steps * 3 / 8),
+    "Levenberg-Marquardt": (mg.optimizers.LevenbergMarquardt(), args.steps / 50),
+}
+figure, (left, right) = pyplot.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
+for name, run in runs.items():
+    errors, curve = train(*run)
+    print(f"{name}: relative L2 error {curve[-1, 1]:.1e} after {curve[-1, 0]:.0f} s")
+    left.semilogy(*curve.T, label=name)
+left.set(xlabel="seconds, with compiling", ylabel="relative L2 error", xlim=0)
+left.legend()
+picture = right.imshow(
+    errors.reshape(101, 101), "RdBu", colors.CenteredNorm(), origin="lower", extent=(0, 1, 0, 1)
+)
+right.set_title(f"error, {name}", pad=14)
+figure.colorbar(picture)
 args.out.mkdir(parents=True, exist_ok=True)
 figure.savefig(args.out / "poisson.png", dpi=100)
-print("\n".join(lines))

@@ -96,11 +96,18 @@ def test_the_gan_trains_on_both_tapes(example, tmp_path):
     assert (tmp_path / "out/wgan_gp.png").exists()
 
 
-def test_the_physics_informed_network_approaches_the_solution(example, tmp_path):
-    errors = numbers(r"L2 error ([\d.]+)%", example("poisson", "--steps", 500))
-    assert len(errors) == 2
-    assert max(errors) < 20
+def test_each_optimizer_reaches_its_error_on_poissons_equation(example, tmp_path):
+    adam, lbfgs, marquardt = numbers(r"L2 error ([\d.e-]+)", example("poisson", "--steps", 4000))
+    assert marquardt < 5e-7 < lbfgs < 2e-3
+    assert adam < 0.1
     assert (tmp_path / "out/poisson.png").exists()
+
+
+def test_kovasznay_flow_is_solved_and_its_viscosity_found(example, tmp_path):
+    printed = example("kovasznay", "--steps", 20, "--points", 400)
+    assert max(numbers(r"[uvp] ([\d.]+e-\d+)", printed)) < 0.02
+    assert numbers(r"viscosity ([\d.]+)", printed) == [pytest.approx(0.025, rel=0.2)]
+    assert (tmp_path / "out/kovasznay.png").exists()
 
 
 def test_the_soliton_travels(example, tmp_path):
@@ -163,7 +170,18 @@ def test_a_language_model_is_fine_tuned_on_a_text_file(
 @pytest.mark.finetune
 @pytest.mark.filterwarnings("ignore")
 def test_two_workers_that_accumulate_and_shard_have_one_processs_losses(example, tmp_path):
-    options = "--policy float32 --no-dropout --steps 3 --length 16 --batch-size 6 --text".split()
+    options = [
+        "--policy",
+        "float32",
+        "--no-dropout",
+        "--steps",
+        "3",
+        "--length",
+        "16",
+        "--batch-size",
+        "6",
+        "--text",
+    ]
     options.append(tmp_path / "play.txt")
     options[-1].write_text((EXAMPLES / "as_you_like_it.txt").read_text()[:3000])
     split = "--accumulate", "2", "--shard-state", "--out", tmp_path
