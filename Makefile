@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Only derivatives and Jacobians are compared with JAX and PyTorch, which are large.
-BENCH_EXTRA ?= $(if $(filter derivatives jacobians,$(or $(ARGS),jacobians)),bench,plot)
+# Only derivatives, Jacobians and optimizers are compared with JAX and PyTorch, which are large.
+BENCH_EXTRA ?= $(if $(filter derivatives jacobians second_order,$(or $(ARGS),jacobians)),bench,plot)
 SHORTCUTS := tests/fusion tests/jacobians/test_independence.py tests/training/guard/test_scale_use.py \
 	tests/memory/test_random_programs.py
 

@@ -13,6 +13,7 @@ PARTS = (
     "memory",
     "penalties",
     "replicas",
+    "second_order",
     "spikes",
     "startup",
     "without_xla",
