@@ -31,6 +31,7 @@ nav:
   - jacobians.md
   - penalties.md
   - derivative-losses.md
+  - second-order.md
   - diagnostics.md
   - custom.md
   - migration.md

@@ -33,7 +33,7 @@ def error_of(weights: Sequence[np.ndarray]) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """A tanh network of two hidden layers, with `side`² points inside and 4 · `side` on the edge."""
+    """A network of two tanh layers, with `side`² points inside and 4 · `side` on the edge."""
 
     seed: int = 0
     width: int = 20

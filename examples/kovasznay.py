@@ -14,7 +14,7 @@ from matplotlib import colors, pyplot
 import mixedgrad as mg
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=100)
+parser.add_argument("--steps", type=int, default=60)
 parser.add_argument("--points", type=int, default=700, help="where the equations are to hold")
 parser.add_argument("--noise", type=float, default=0.01, help="in each measured velocity")
 parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("out"))
