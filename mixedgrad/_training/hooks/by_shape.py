@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from mixedgrad._memory import choice
 from mixedgrad._memory.planner import StepPlan
+from mixedgrad._training.second_order import fit_step
 
 Around = Callable[[], contextlib.AbstractContextManager[Any]]  # What a trace of the step runs in.
 _Shapes = tuple[tuple[int, ...], ...]
@@ -32,7 +33,8 @@ def _is_within(shapes: _Shapes, others: _Shapes) -> bool:
 class ByShape:
     """Gives each batch its function. Batches no larger than one that needed no plan share one."""
 
-    def __init__(self, make: Callable[[Around], Callable[[Any], Any]]) -> None:
+    def __init__(self, make: Callable[[Around], Any], *, may_share: bool = True) -> None:
+        self._may_share = may_share
         self._make, self._shared = make, make(functools.partial(choice.HAS_ROOM.set, True))
         self._own: dict[Hashable, Callable[[Any], Any]] = {}
         self._has_room: dict[_Shapes, bool] = {}
@@ -47,7 +49,7 @@ class ByShape:
         return self._own[shapes]
 
     def _note(self, shapes: _Shapes, plan: StepPlan) -> None:
-        self._has_room[shapes] = plan.has_room and self._has_room.get(shapes, True)
+        self._has_room[shapes] = plan.has_room and self._has_room.get(shapes, self._may_share)
 
 
 def _has_one_shape(iterator: Any) -> bool:
@@ -65,7 +67,7 @@ def _batches(iterator: Any) -> Iterator[Any]:
 
 def on_iterators(model: keras.Model, make: Callable[[Around], Any]) -> Callable[[Any], Any]:
     """Stands for a function of Keras's that takes `steps_per_execution` steps."""
-    functions = ByShape(make)
+    functions = ByShape(make, may_share=not fit_step.needs_shapes(model))
     unbroken = make(contextlib.nullcontext)
 
     def function(iterator: Any) -> Any:

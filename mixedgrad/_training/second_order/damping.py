@@ -9,7 +9,7 @@ import tensorflow as tf
 from mixedgrad._jacobians.by_example import flat
 from mixedgrad._training.second_order.damped_systems import System
 from mixedgrad._training.second_order.searching import dot, double, is_finite, select
-from mixedgrad._training.second_order.trials import Trials
+from mixedgrad._training.second_order.trial_points import Trials
 
 _FIRST, _LEAST = 1e-3, 1e-30  # As shares of the curvature.
 _RISE, _FASTEST_FALL = 4.0, 0.2
@@ -41,7 +41,7 @@ class _Try(NamedTuple):
     has_moved: tf.Tensor
 
 
-class Search:
+class DampingSearch:
     """One step, of which `loss` and `gradient` are at the start. The gradient is halved."""
 
     def __init__(self, trials: Trials, system: System, l2: np.ndarray) -> None:

@@ -40,6 +40,8 @@ def needs_shapes(model: keras.Model) -> bool:
 def train_step(model: keras.Model, data: Any) -> dict[str, Any]:
     x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
     optimizer, logs = model.optimizer, {}
+    if not all(layer.built for layer in keras_internals.all_layers(model)):
+        keras_internals.build_from_batch(model, data)  # A step lists its weights before any call.
 
     def forward() -> Any:
         takes_mode = keras_internals.takes_argument(model, "training")

@@ -11,7 +11,8 @@ import tensorflow as tf
 from mixedgrad._jacobians import cache
 from mixedgrad._jacobians.by_example import ExampleRows, flat, rows_of
 from mixedgrad._jacobians.linearization import Linearization
-from mixedgrad._training.second_order.trials import split
+from mixedgrad._rules import NoForwardModeError
+from mixedgrad._training.second_order.trial_points import split
 from mixedgrad._vectorize.chunks import in_chunks
 
 _COPIES = 4  # Of a block at once: itself, its pieces, and the working memory that makes them.
@@ -60,7 +61,13 @@ class ImplicitJacobian:
         self.height, self.width = shape_of(linear)
 
     def times(self, vector: tf.Tensor) -> tf.Tensor:
-        tangents = self._linear.push_forward(*split(vector, self._linear.sources))
+        try:
+            tangents = self._linear.push_forward(*split(vector, self._linear.sources))
+        except (NoForwardModeError, LookupError) as reason:
+            raise ValueError(
+                "LevenbergMarquardt needs forward mode for a Jacobian that doesn't fit in "
+                f"max_bytes. Received: {reason}. Raise max_bytes, or use LBFGS."
+            ) from reason
         return tf.ensure_shape(flat(tangents, self._linear.targets), [self.height])
 
     def transposed_times(self, vector: tf.Tensor) -> tf.Tensor:

@@ -13,7 +13,7 @@ from mixedgrad._tf.distribution import read
 from mixedgrad._tf.runtime import converted, unconverted
 from mixedgrad._training.second_order import line_search
 from mixedgrad._training.second_order.searching import (
-    Outcome,
+    Landing,
     SearchingOptimizer,
     dot,
     double,
@@ -21,7 +21,7 @@ from mixedgrad._training.second_order.searching import (
     require_full_precision,
     select,
 )
-from mixedgrad._training.second_order.trials import Function, Trials
+from mixedgrad._training.second_order.trial_points import Function, Trials
 
 
 def _direction(moves: tf.Tensor, changes: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
@@ -116,7 +116,7 @@ class LBFGS(SearchingOptimizer):
         self._finish(trials, self._search(trials))
         return trials.outputs[0]
 
-    def _search(self, trials: Trials) -> Outcome:
+    def _search(self, trials: Trials) -> Landing:
         memory = read(self._moves), read(self._changes)
 
         def direction_for(gradient: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -143,4 +143,4 @@ class LBFGS(SearchingOptimizer):
         state = zip(
             (self._moves, self._changes, self.step_length), (*updated, best.length), strict=True
         )
-        return Outcome(point, first.loss, is_finite(first.gradient), list(state))
+        return Landing(point, first.loss, is_finite(first.gradient), list(state))

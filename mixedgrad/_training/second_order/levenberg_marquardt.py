@@ -14,14 +14,14 @@ from mixedgrad._jacobians.by_example import flat
 from mixedgrad._tf.distribution import read
 from mixedgrad._tf.runtime import converted, unconverted
 from mixedgrad._training.second_order import damped_systems
-from mixedgrad._training.second_order.damping import Search
+from mixedgrad._training.second_order.damping import DampingSearch
 from mixedgrad._training.second_order.searching import (
-    Outcome,
+    Landing,
     SearchingOptimizer,
     is_finite,
     require_full_precision,
 )
-from mixedgrad._training.second_order.trials import Function, Trials
+from mixedgrad._training.second_order.trial_points import Function, Trials
 
 
 def _residuals(name: str, values: Any) -> list[tf.Tensor]:
@@ -106,8 +106,8 @@ class LevenbergMarquardt(SearchingOptimizer):
         each = np.repeat(l2 or [0.0] * len(stored), [math.prod(x.shape) for x in stored])
         residuals = flat(trials.outputs, trials.outputs)
         system = damped_systems.system_for(trials.linear, residuals, each, self.max_bytes)
-        search = Search(trials, system, each)
+        search = DampingSearch(trials, system, each)
         point, damping = search.run(read(self.damping))
         has_slopes = is_finite(search.gradient, system.scale)
-        self._finish(trials, Outcome(point, search.loss, has_slopes, [(self.damping, damping)]))
+        self._finish(trials, Landing(point, search.loss, has_slopes, [(self.damping, damping)]))
         return tf.cast(search.loss, trials.outputs[0].dtype)

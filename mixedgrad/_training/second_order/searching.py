@@ -11,10 +11,10 @@ from mixedgrad._sources import unwrap
 from mixedgrad._tf import keras_internals
 from mixedgrad._tf.distribution import read, write
 from mixedgrad._training.guard import guard, journal
-from mixedgrad._training.second_order.trials import Trials
+from mixedgrad._training.second_order.trial_points import Trials
 
 
-class Outcome(NamedTuple):
+class Landing(NamedTuple):
     """Where a search ended, and the values that the optimizer's variables are to get."""
 
     point: tf.Tensor
@@ -107,7 +107,7 @@ class SearchingOptimizer(keras.optimizers.Optimizer):
             )
         return stored
 
-    def _finish(self, trials: Trials, outcome: Outcome) -> None:
+    def _finish(self, trials: Trials, outcome: Landing) -> None:
         has_loss = is_finite(outcome.loss)
         counts = has_loss & outcome.has_finite_slopes
         trials.finish(outcome.point, counts)

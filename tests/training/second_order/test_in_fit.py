@@ -299,9 +299,9 @@ def test_it_says_what_to_do_in_half_precision(kind, policy):
 
 
 @both
-def test_under_install_and_with_a_memory_budget(kind):
-    model = mlp(10, 3, 1)
+def test_an_unbuilt_model_under_install_and_with_a_memory_budget(kind):
+    (x, y), model = diabetes(), keras.Sequential([layers.Dense(3, "tanh"), layers.Dense(1)])
     with mg.install(memory_budget="1GiB"):
-        model.compile(kind(), "mse", jit_compile=True)
-        first, second = fit(model, *diabetes(), 2)["loss"]
-    assert second < first
+        model.compile(kind(), "mse")
+        first, *others = (fit(model, x[:n], y[:n])["loss"][0] for n in (64, 63, 62))
+    assert max(others) < first

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import mixedgrad as mg
 from mixedgrad._training.second_order import damped_systems, line_search
-from mixedgrad._training.second_order.trials import Trials
+from mixedgrad._training.second_order.trial_points import Trials
 from tests.support import STOCK_TAPE, assert_close, mlp, normal
 
 LM, LBFGS = mg.optimizers.LevenbergMarquardt, mg.optimizers.LBFGS
@@ -225,6 +225,9 @@ def test_wrong_arguments_and_results_are_refused():
     marquardt = LM()
     with pytest.raises(ValueError, match="known shapes"):
         tf.function(lambda: marquardt.minimize(lambda: x[x > 1], [x]))()
+    clipped = tf.custom_gradient(lambda x: (x * 1, lambda g: tf.clip_by_value(g, -1, 1)))
+    with pytest.raises(ValueError, match=r"forward mode.*Raise max_bytes"):
+        LM(1).minimize(lambda: clipped(x + 0), [x])
     for make in (lambda: LBFGS(0), lambda: LBFGS(0.01), lambda: LM(0.01), lambda: LM("1GiB")):
         with pytest.raises(ValueError, match="must be"):
             make()
