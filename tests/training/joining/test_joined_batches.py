@@ -1,6 +1,7 @@
 """However a batch is split, the update and the logged loss are stock Keras's on the whole of it."""
 
 import contextlib
+from copy import deepcopy
 
 import keras
 import numpy as np
@@ -18,7 +19,8 @@ REDUCTIONS = ["sum_over_batch_size", "mean_with_sample_weight", "sum"]
 def listed(*parts):
     """A dataset of batches that differ in size."""
     specs = tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), parts[0])
-    return tf.data.Dataset.from_generator(lambda: parts, output_signature=specs)
+    # A replica's kernels may write into a generator's arrays.
+    return tf.data.Dataset.from_generator(lambda: deepcopy(parts), output_signature=specs)
 
 
 def split(batch, *cuts):
