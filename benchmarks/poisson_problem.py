@@ -102,5 +102,5 @@ def by_scipy(problem: Problem, report: Report) -> None:
         jac=True,
         method="L-BFGS-B",
         callback=note,
-        options={"maxcor": 50, "ftol": 0, "gtol": 0, "maxiter": 10**7, "maxfun": 10**7},
+        options={"maxcor": 100, "ftol": 0, "gtol": 0, "maxiter": 10**7, "maxfun": 10**7},
     )

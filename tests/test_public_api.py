@@ -34,7 +34,7 @@ SIGNATURES = {
     "jvp": "(f, primals, tangents)",
     "per_example_gradients": "(loss_fn, sources, *batch, max_bytes=None)",
     "per_example_jacobians": "(f, sources, *batch, max_bytes=None)",
-    "optimizers.LBFGS": "(history=50, *, name=None)",
+    "optimizers.LBFGS": "(history=100, *, name=None)",
     "optimizers.LBFGS.minimize": "(self, fn, variables)",
     "optimizers.LevenbergMarquardt": "(max_bytes=1073741824, *, name=None)",
     "optimizers.LevenbergMarquardt.minimize": "(self, fn, variables)",

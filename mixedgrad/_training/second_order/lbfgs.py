@@ -80,7 +80,7 @@ class LBFGS(SearchingOptimizer):
 
     logged = "step_length"
 
-    def __init__(self, history: int = 50, *, name: str | None = None) -> None:
+    def __init__(self, history: int = 100, *, name: str | None = None) -> None:
         require_count("history", history)
         super().__init__(name)
         self.history = int(history)
