@@ -4,6 +4,7 @@ A solver calls `report` with its weights now and then, until that returns true.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import keras
@@ -27,7 +28,9 @@ def _square(axis: np.ndarray) -> np.ndarray:
 def error_of(weights: Sequence[np.ndarray]) -> float:
     a, b, c, d, e, f = map(np.asarray, weights)
     grid = _square(np.linspace(0, 1, 51))
-    values = np.tanh(np.tanh(grid @ a + b) @ c + d) @ e + f
+    # After a product by BLAS, its threads would spin and take a core from the next step.
+    times = functools.partial(np.einsum, "ij,jk->ik")
+    values = times(np.tanh(times(np.tanh(times(grid, a) + b), c) + d), e) + f
     return np.linalg.norm(values - _solution(grid)) / np.linalg.norm(_solution(grid))
 
 
@@ -63,9 +66,11 @@ def in_fit(
     optimizer: Callable[[], keras.Optimizer],
     every: int,
     xla: bool,
+    edge_weight: float = 1,
 ) -> None:
     model = mg.attach(problem.model())
-    model.compile(optimizer(), ("mse", "mse"), steps_per_execution=every, jit_compile=xla)
+    losses = ("mse", "mse"), (1, edge_weight)
+    model.compile(optimizer(), *losses, steps_per_execution=every, jit_compile=xla)
     options = tf.data.Options()
     options.autotune.enabled = False
     data = tf.data.Dataset.from_tensors(problem.batch()).repeat().with_options(options)

@@ -20,7 +20,7 @@ ERRORS = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 
 
 def _adam() -> keras.Optimizer:
-    return keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(1e-2, 10_000), beta_2=0.95)
+    return keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(1e-2, 8000), beta_2=0.95)
 
 
 def _marquardt(max_bytes: int = 2**30, *, xla: bool = False) -> Callable[..., None]:
@@ -36,7 +36,7 @@ SOLVERS = {
     "Optimistix": poisson_in_jax.by_optimistix,
     "LBFGS, XLA": _LBFGS,
     "SciPy's L-BFGS, XLA": by_scipy,
-    "Adam, XLA": functools.partial(in_fit, optimizer=_adam, every=100, xla=True),
+    "Adam, XLA": functools.partial(in_fit, optimizer=_adam, every=100, xla=True, edge_weight=100),
 }
 
 

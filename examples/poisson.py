@@ -36,12 +36,14 @@ inside, edge = square(np.linspace(0, 1, 32)[1:-1]), square(np.linspace(0, 1, 31)
 edge, grid = edge[np.any(edge % 1 == 0, axis=1)], square(np.linspace(0, 1, 101))
 # One batch, of 900 points with their Laplacian and 120 with the value 0.
 batch = (inside, edge), (-2 * np.pi**2 * solution(inside), np.zeros((len(edge), 1)))
-options = tf.data.Options()
-options.autotune.enabled = False  # With it, `fit` can idle after its last step.
-data = tf.data.Dataset.from_tensors(batch).repeat().with_options(options)
+untuned = tf.data.Options()
+untuned.autotune.enabled = False  # With it, `fit` can idle after its last step.
+data = tf.data.Dataset.from_tensors(batch).repeat().with_options(untuned)
 
 
-def train(optimizer: keras.Optimizer, steps: float) -> tuple[np.ndarray, np.ndarray]:
+def train(
+    optimizer: keras.Optimizer, steps: float, **options: object
+) -> tuple[np.ndarray, np.ndarray]:
     """The last error at each point, and the seconds and the relative error after each epoch."""
     keras.utils.set_random_seed(0)
     hidden = [keras.layers.Dense(20, activation="tanh") for _ in range(2)]
@@ -49,7 +51,7 @@ def train(optimizer: keras.Optimizer, steps: float) -> tuple[np.ndarray, np.ndar
     x, boundary = keras.Input((2,)), keras.Input((2,))
     model = keras.Model((x, boundary), (mg.layers.Derivative(u, "laplacian")(x), u(boundary)))
     steps = math.ceil(steps / EPOCHS)
-    mg.attach(model).compile(optimizer, ("mse", "mse"), steps_per_execution=steps, jit_compile=True)
+    mg.attach(model).compile(optimizer, ("mse", "mse"), steps_per_execution=steps, **options)
     start, curve = time.perf_counter(), []
 
     def note(epoch: int, logs: dict) -> None:
@@ -64,22 +66,24 @@ def train(optimizer: keras.Optimizer, steps: float) -> tuple[np.ndarray, np.ndar
 
 
 rate = keras.optimizers.schedules.CosineDecay(1e-2, args.steps)
+adam = keras.optimizers.Adam(rate, beta_2=0.95)
 runs = {
-    "Adam": (keras.optimizers.Adam(rate, beta_2=0.95), args.steps),
-    "L-BFGS": (mg.optimizers.LBFGS(), args.steps * 3 / 8),
-    "Levenberg-Marquardt": (mg.optimizers.LevenbergMarquardt(), args.steps / 50),
+    # Adam needs the edge to count for more. On a CPU, XLA's Cholesky factorization is slow.
+    "Adam": train(adam, args.steps, loss_weights=(1, 100), jit_compile=True),
+    "L-BFGS": train(mg.optimizers.LBFGS(), args.steps * 3 / 8, jit_compile=True),
+    "Levenberg-Marquardt": train(mg.optimizers.LevenbergMarquardt(), args.steps / 25),
 }
 figure, (left, right) = pyplot.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
-for name, run in runs.items():
-    errors, curve = train(*run)
+for name, (_, curve) in runs.items():
     print(f"{name}: relative L2 error {curve[-1, 1]:.1e} after {curve[-1, 0]:.0f} s")
     left.semilogy(*curve.T, label=name)
 left.set(xlabel="seconds, with compiling", ylabel="relative L2 error", xlim=0)
-left.legend()
+left.legend(loc="center right")
+errors = runs["Levenberg-Marquardt"][0]
 picture = right.imshow(
     errors.reshape(101, 101), "RdBu", colors.CenteredNorm(), origin="lower", extent=(0, 1, 0, 1)
 )
-right.set_title(f"error, {name}", pad=14)
+right.set_title("error, Levenberg-Marquardt", pad=14)
 figure.colorbar(picture)
 args.out.mkdir(parents=True, exist_ok=True)
 figure.savefig(args.out / "poisson.png", dpi=100)
