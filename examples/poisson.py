@@ -78,7 +78,7 @@ for name, (_, curve) in runs.items():
     print(f"{name}: relative L2 error {curve[-1, 1]:.1e} after {curve[-1, 0]:.0f} s")
     left.semilogy(*curve.T, label=name)
 left.set(xlabel="seconds, with compiling", ylabel="relative L2 error", xlim=0)
-left.legend(loc="center right")
+left.legend(loc="center right", bbox_to_anchor=(1, 0.38))
 errors = runs["Levenberg-Marquardt"][0]
 picture = right.imshow(
     errors.reshape(101, 101), "RdBu", colors.CenteredNorm(), origin="lower", extent=(0, 1, 0, 1)
