@@ -158,7 +158,7 @@ def test_a_model_with_its_own_compile_resumes_by_loading_the_file_as_weights(tmp
 
 def test_a_newer_format_is_refused():
     with pytest.raises(ValueError, match="Upgrade mixedgrad"):
-        mg.LossScaleOptimizer(keras.optimizers.SGD()).load_own_variables({"format_version": 3})
+        mg.LossScaleOptimizer(keras.optimizers.SGD()).load_own_variables({"format_version": 4})
 
 
 def opened(file, **options):
