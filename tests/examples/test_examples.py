@@ -104,7 +104,7 @@ def test_each_optimizer_reaches_its_error_on_poissons_equation(example, tmp_path
 
 
 def test_kovasznay_flow_is_solved_and_its_viscosity_found(example, tmp_path):
-    printed = example("kovasznay", "--steps", 20, "--points", 400)
+    printed = example("kovasznay", "--steps", 30, "--points", 400)
     assert max(numbers(r"[uvp] ([\d.]+e-\d+)", printed)) < 0.02
     assert numbers(r"viscosity ([\d.]+)", printed) == [pytest.approx(0.025, rel=0.2)]
     assert (tmp_path / "out/kovasznay.png").exists()

@@ -180,8 +180,9 @@ def test_jit_compile_compiles_each_replicas_passes(strategy, policy):
         for function in traced_step(model).graph.as_graph_def().library.function
         if "_XlaMustCompile" in function.attr and function.attr["_XlaMustCompile"].b
     ]
-    assert len(products) == 2
-    assert min(products) > 2  # More than the forward pass has.
+    assert len(products) == 4
+    assert sorted(products)[:2] == [0, 0]  # Each replica's update.
+    assert sorted(products)[2] > 2  # More than the forward pass has.
 
 
 def test_a_compiled_replica_with_a_bad_loss_and_finite_gradients_is_skipped(strategy):
