@@ -111,8 +111,13 @@ def is_boolean(op_type):
     return bool(outputs) and all(each.type == tf.bool.as_datatype_enum for each in outputs)
 
 
+def all_results(once):
+    """Last row first: another worker may be running the rows' own tests, first row first."""
+    return list(map(once, reversed(TABLE)))
+
+
 def test_no_entry_or_capability_lacks_a_row(once):
-    results = list(map(once, TABLE))
+    results = all_results(once)
     used = set().union(*(used for used, _ in results))
     used |= {
         (name, "cut")
@@ -131,7 +136,7 @@ def test_no_entry_or_capability_lacks_a_row(once):
 
 
 def test_every_rule_in_tensorflows_registry_is_swept(once):
-    results = list(map(once, TABLE))
+    results = all_results(once)
     seen = set(registry._entries).union(*(types for _, types in results))
     excused = tuple(" ".join(NOT_SWEPT.values()).split())
     unseen = [name for name in dir(tf.raw_ops) if stock.registered(name) and name not in seen]
