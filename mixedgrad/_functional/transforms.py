@@ -273,7 +273,9 @@ def per_example_gradients(
         return dense(tape.gradient(loss, leaves, unconnected_gradients="zero"))
 
     structure = Structure(sources)
-    found = _by_example("per_example_gradients", loss_fn, gradients, structure, batch, max_bytes)
+    found = _by_example(
+        "per_example_gradients", loss_fn, gradients, structure, batch, max_bytes, persistent=False
+    )
     return structure.pack(found, composites=False)
 
 
@@ -309,7 +311,11 @@ def per_example_jacobians(
         ]
 
     structure = Structure(sources)
-    found = iter(_by_example("per_example_jacobians", f, jacobians, structure, batch, max_bytes))
+    found = iter(
+        _by_example(
+            "per_example_jacobians", f, jacobians, structure, batch, max_bytes, persistent=True
+        )
+    )
     return tf.nest.map_structure(
         lambda _: structure.pack([next(found) for _ in structure.leaves], composites=False),
         outputs[0],
@@ -323,6 +329,8 @@ def _by_example(
     sources: Structure,
     batch: Sequence[Any],
     max_bytes: int | None,
+    *,
+    persistent: bool,
 ) -> list[Any]:
     """Stacks what `derive` makes of each example's tape, result and sources."""
     limit = Request.checked(max_bytes=max_bytes).limits.max_bytes
@@ -337,7 +345,7 @@ def _by_example(
     leaves = [leaf.tensor for leaf in sources.leaves]
 
     def one_example(*example: tf.Tensor) -> list[Any]:
-        with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+        with GradientTape(persistent, watch_accessed_variables=False) as tape:
             tape.watch(leaves)
             result = converted(f)(*tf.nest.pack_sequence_as(batch, example))
         return derive(tape, result, leaves)

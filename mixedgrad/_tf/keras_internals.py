@@ -94,6 +94,11 @@ def takes_argument(layer: keras.Layer, name: str) -> bool:
     return name in layer._call_signature.parameters
 
 
+def call_in_mode(model: keras.Model, x: Any, *, training: bool) -> Any:
+    """As Keras's own steps call a model."""
+    return model(x, training=training) if takes_argument(model, "training") else model(x)
+
+
 def builds_from_one_shape(layer: keras.Layer) -> bool:
     build = type(layer).build
     return not hasattr(build, "_is_default") and len(inspect.signature(build).parameters) == 2

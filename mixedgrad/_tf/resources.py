@@ -23,6 +23,7 @@ _variables = private("tensorflow.python.ops.resource_variable_ops", "get_eager_s
 # The name of a `py_function` op of ours, whose function has no effects.
 PURE_HOST_CALL = "mixedgrad_host_call"
 _HOST_CALLS = frozenset({"EagerPyFunc", "PyFunc"})
+_FRESH_DRAW = re.compile(r"Random\w+|(Parameterized)?TruncatedNormal|Multinomial")
 _OTHER_STATE = {
     "a lookup table": re.compile(r"LookupTable(Insert|Remove|Import)V2"),
     "a queue": re.compile(r"Queue(En|De)queue\w*V2"),
@@ -30,17 +31,26 @@ _OTHER_STATE = {
 
 
 class Access(NamedTuple):
-    """The resource handles that are used, those that may be written, and any other effects."""
+    """The resource handles that are used, those that may be written, and any other effects.
+
+    `draws` has the types of the random ops whose state is in no variable.
+    """
 
     used: Sequence[tf.Tensor]
     written: Sequence[tf.Tensor]
     effects: frozenset[str]
+    draws: frozenset[str]
 
 
 def _effects(op_type: str, name: str | None) -> frozenset[str]:
     if op_type in _HOST_CALLS and PURE_HOST_CALL not in (name or ""):
         return frozenset({"whatever the Python code in a py_function or numpy_function writes"})
     return frozenset(what for what, pattern in _OTHER_STATE.items() if pattern.fullmatch(op_type))
+
+
+@functools.cache
+def _draws(op_type: str) -> frozenset[str]:
+    return frozenset({op_type} if _FRESH_DRAW.fullmatch(op_type) else ())
 
 
 @functools.cache
@@ -53,29 +63,30 @@ def _resource_arguments(op_type: str) -> dict[int, str]:
 def _of_op(op_type: str, name: str | None, arguments: Iterable[Any]) -> Access:
     handles = [each for each in tf.nest.flatten(list(arguments)) if isinstance(each, tf.Tensor)]
     reads_only = op_type in _dependencies.RESOURCE_READ_OPS
-    return Access(handles, [] if reads_only else handles, _effects(op_type, name))
+    return Access(handles, [] if reads_only else handles, _effects(op_type, name), _draws(op_type))
 
 
-_summaries: weakref.WeakKeyDictionary[Any, tuple[frozenset[int], frozenset[str]]]
+_summaries: weakref.WeakKeyDictionary[Any, tuple[frozenset[int], frozenset[str], frozenset[str]]]
 _summaries = weakref.WeakKeyDictionary()
 
 
 def _of_call(function: Any, inputs: Sequence[Any]) -> Access:
     """By the analysis with which `tf.function` itself orders reads and writes."""
     if function.graph not in _summaries:
-        nodes = graphs.nested_nodes([function.name])
+        nodes = list(graphs.nested_nodes([function.name]))
         _summaries[function.graph] = (
             frozenset(_dependencies.get_read_only_resource_input_indices_graph(function.graph)),
             frozenset(effect for node in nodes for effect in _effects(node.op, node.name)),
+            frozenset(draw for node in nodes for draw in _draws(node.op)),
         )
-    read_only, effects = _summaries[function.graph]
+    read_only, effects, draws = _summaries[function.graph]
     handles = {
         index: each
         for index, each in enumerate(inputs)
         if isinstance(each, tf.Tensor) and each.dtype == tf.resource
     }
     written = [each for index, each in handles.items() if index not in read_only]
-    return Access(list(handles.values()), written, effects)
+    return Access(list(handles.values()), written, effects, draws)
 
 
 _listeners: list[Callable[[Access], None]] = []
@@ -88,7 +99,7 @@ def _tell(access: Access) -> None:
 
 def _wrap_eager_op(original: Callable[..., Any]) -> Callable[..., Any]:
     def execute(context: Any, op_type: str, name: str | None, *arguments: Any) -> Any:
-        if positions := _resource_arguments(op_type):
+        if (positions := _resource_arguments(op_type)) or _draws(op_type):
             _tell(_of_op(op_type, name, map(arguments.__getitem__, positions)))
         return original(context, op_type, name, *arguments)
 
@@ -98,7 +109,7 @@ def _wrap_eager_op(original: Callable[..., Any]) -> Callable[..., Any]:
 def _wrap_graph_op(original: Callable[..., Any]) -> Callable[..., Any]:
     def create(op_type: str, /, name: str | None = None, **arguments: Any) -> Any:
         keys = _resource_arguments(op_type).values()
-        if keys or op_type in _HOST_CALLS:
+        if keys or op_type in _HOST_CALLS or _draws(op_type):
             _tell(_of_op(op_type, name, map(arguments.get, keys)))
         return original(op_type, name, **arguments)
 

@@ -22,12 +22,17 @@ def announce_loop(reason: object) -> None:
     warn_once(f"mixedgrad can't vectorize this, and computes it in a slower loop: {reason}.")
 
 
+def even_size(total: int, most: int) -> int:
+    """The smallest chunk that takes no more turns than one of `most` does."""
+    return math.ceil(total / math.ceil(total / max(most, 1))) if total else 1
+
+
 def in_chunks(
     pieces: Pieces, layouts: Sequence[Layout | None], total: Any, most: int
 ) -> list[tf.Tensor | None]:
     """Writes up to `most` rows at a time in place: joining them at the end would double memory."""
     if not tf.is_tensor(total):
-        chunk = math.ceil(total / math.ceil(total / most)) if total else 1
+        chunk = even_size(total, most)
     else:
         chunk = tf.clip_by_value(total, 1, most) if most > 1 else 1
     present = {index: layout for index, layout in enumerate(layouts) if layout is not None}

@@ -72,6 +72,7 @@ class Journal:
         backups: By key, in the order of their first writes.
         used: The keys of all the variables that were read or written.
         effects: In words, what else the step changes, which can't be restored.
+        draws: The types of its random ops whose state is in no variable.
     """
 
     def __init__(self) -> None:
@@ -80,6 +81,7 @@ class Journal:
         self.backups: dict[int, Backup] = {}
         self.used: set[int] = set()
         self.effects: set[str] = set()
+        self.draws: set[str] = set()
         self._recent: dict[int, Backup] = {}
         self.is_listening = True
 
@@ -113,6 +115,7 @@ class Journal:
         self.used.update(map(key_of, access.used))
         if self.is_within_reach():  # A function's writes are heard of when it is called.
             self.effects |= access.effects
+            self.draws |= access.draws
             with self.paused():
                 self._note(access.written)
 

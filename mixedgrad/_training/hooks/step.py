@@ -64,9 +64,14 @@ def _tallies(model: keras.Model) -> list[AnyTally]:
 
 
 def _own_logs(model: keras.Model, ledger: Ledger) -> dict[str, tf.Tensor]:
-    searching = [each.logs() for each in fit_step.optimizers_of(model)]
-    found = [*searching, *[logs.of_the_guard(ledger)] * (bool(ledger.used) or not searching)]
-    return {name: value for each in found for name, value in each.items()}
+    """A second-order optimizer counts its own skips, and has no loss scale to log."""
+    found: dict[str, tf.Tensor] = {}
+    searching = fit_step.optimizers_of(model)
+    for optimizer in searching:
+        found |= optimizer.logs()
+    if ledger.used or not searching:
+        found |= logs.of_the_guard(ledger)
+    return found
 
 
 def _guarded(model: keras.Model, ledger: Ledger, step: Callable[[], Any]) -> Any:

@@ -64,8 +64,7 @@ def _forward(model: keras.Model, data: Any, *, training: bool) -> tuple[Any, ...
     x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
     part = loss_terms.part_of(model, x)
     with _undone_if_empty(part):
-        takes_mode = keras_internals.takes_argument(model, "training")
-        y_pred = model(x, training=training) if takes_mode else model(x)
+        y_pred = keras_internals.call_in_mode(model, x, training=training)
     terms = loss_terms.terms_of(model, part, y, y_pred, weights)
 
     def measure() -> dict[str, Any]:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from mixedgrad._jacobians.by_example import flat
 from mixedgrad._training.second_order.damped_systems import System
 from mixedgrad._training.second_order.searching import dot, double, is_finite, select
 from mixedgrad._training.second_order.trial_points import Trials
@@ -46,7 +45,7 @@ class DampingSearch:
 
     def __init__(self, trials: Trials, system: System, l2: np.ndarray) -> None:
         self._trials, self._system, self._l2 = trials, system, l2
-        residuals = flat(trials.outputs, trials.outputs)
+        residuals = trials.first_values
         self.loss = self._loss(residuals, trials.start)
         self.gradient = system.jacobian.transposed_times(residuals) + l2 * trials.start
 

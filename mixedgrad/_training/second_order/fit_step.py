@@ -43,12 +43,8 @@ def train_step(model: keras.Model, data: Any) -> dict[str, Any]:
     if not all(layer.built for layer in keras_internals.all_layers(model)):
         keras_internals.build_from_batch(model, data)  # A step lists its weights before any call.
 
-    def forward() -> Any:
-        takes_mode = keras_internals.takes_argument(model, "training")
-        return model(x, training=True) if takes_mode else model(x)
-
     def loss(*, is_real: bool) -> tf.Tensor:
-        y_pred = forward()
+        y_pred = keras_internals.call_in_mode(model, x, training=True)
         value = keras_losses.training_loss(model, x, y, y_pred, weights)
         if is_real:
             measure(y_pred, value)
@@ -56,7 +52,7 @@ def train_step(model: keras.Model, data: Any) -> dict[str, Any]:
 
     def squares(*, is_real: bool) -> list[tf.Tensor]:
         with residuals.noting_activities(model) as activities:
-            y_pred = forward()
+            y_pred = keras_internals.call_in_mode(model, x, training=True)
         found = residuals.of_outputs(model, y, y_pred, weights)
         if is_real:
             measure(y_pred, keras_losses.training_loss(model, x, y, y_pred, weights))

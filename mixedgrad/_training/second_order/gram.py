@@ -13,7 +13,7 @@ from mixedgrad._jacobians.by_example import ExampleRows, flat, rows_of
 from mixedgrad._jacobians.linearization import Linearization
 from mixedgrad._rules import NoForwardModeError
 from mixedgrad._training.second_order.trial_points import split
-from mixedgrad._vectorize.chunks import in_chunks
+from mixedgrad._vectorize.chunks import even_size, in_chunks
 
 _COPIES = 4  # Of a block at once: itself, its pieces, and the working memory that makes them.
 
@@ -49,10 +49,6 @@ def _chunk(turn: tf.Tensor, size: int, total: int) -> tuple[tf.Tensor, tf.Tensor
     return tf.minimum(indices, total - 1), tf.cast(indices < total, tf.float64)
 
 
-def _even_size(total: int, most: int) -> int:
-    return math.ceil(total / math.ceil(total / max(most, 1)))
-
-
 class ImplicitJacobian:
     """Never holds all of J. Its products run the recorded ops forward or backward."""
 
@@ -83,14 +79,14 @@ class ImplicitJacobian:
         """JᵀJ."""
         total = tf.zeros([self.width] * 2, tf.float64)
         for rows in rows_of(self._linear):
-            size = _even_size(rows.examples, self._max_bytes // (8 * _COPIES * self.width))
+            size = even_size(rows.examples, self._max_bytes // (8 * _COPIES * self.width))
             turns = rows.columns * math.ceil(rows.examples / size)
             total = _summed(functools.partial(self._of_rows, rows, size), turns, total)
         return total
 
     def gram_of_residuals(self, weights: np.ndarray) -> tf.Tensor:
         """JJᵀ, of the columns with these indices."""
-        size = _even_size(len(weights), self._max_bytes // (8 * _COPIES * self.height))
+        size = even_size(len(weights), self._max_bytes // (8 * _COPIES * self.height))
 
         def of_columns(turn: tf.Tensor) -> tf.Tensor:
             chosen, counts = _chunk(turn, size, len(weights))

@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from mixedgrad._checks import is_number, require
 from mixedgrad._functional.arguments import require_function
-from mixedgrad._jacobians.by_example import flat
 from mixedgrad._tf.distribution import read
 from mixedgrad._tf.runtime import converted, unconverted
 from mixedgrad._training.second_order import damped_systems
@@ -104,8 +103,7 @@ class LevenbergMarquardt(SearchingOptimizer):
             lambda: _residuals(name, first()), lambda: _residuals(name, again()), stored
         )
         each = np.repeat(l2 or [0.0] * len(stored), [math.prod(x.shape) for x in stored])
-        residuals = flat(trials.outputs, trials.outputs)
-        system = damped_systems.system_for(trials.linear, residuals, each, self.max_bytes)
+        system = damped_systems.system_for(trials.linear, trials.first_values, each, self.max_bytes)
         search = DampingSearch(trials, system, each)
         point, damping = search.run(read(self.damping))
         has_slopes = is_finite(search.gradient, system.scale)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,10 +11,8 @@ from mixedgrad._jacobians.by_example import flat
 from mixedgrad._jacobians.linearization import Linearization
 from mixedgrad._sources import Structure
 from mixedgrad._tape.gradient_tape import GradientTape, record_of
-from mixedgrad._tf import graphs, resources
+from mixedgrad._tf import resources
 from mixedgrad._training.guard import journal
-
-_FRESH_DRAW = re.compile(r"Random\w+|(Parameterized)?TruncatedNormal|Multinomial")
 
 Function = Callable[[], list[tf.Tensor]]
 
@@ -27,14 +24,18 @@ def split(vector: tf.Tensor, like: Sequence[Any]) -> list[tf.Tensor]:
     return [tf.cast(tf.reshape(part, each.shape), each.dtype) for part, each in pairs]
 
 
-def _require_repeatable(tape: GradientTape) -> None:
-    snapshot = record_of(tape).snapshot()
-    containers = (x.op for x in snapshot.nodes if x.op is not None and x.type in graphs.CONTAINERS)
-    types = {node.op for op in containers for node in graphs.nodes_within(op)}
-    for name in filter(_FRESH_DRAW.fullmatch, types | {mark.type for mark in snapshot.marks}):
+def _require_repeatable(writes: journal.Journal, variables: Sequence[tf.Variable]) -> None:
+    if own := writes.backups.keys() & journal.keys(variables):
         raise ValueError(
-            f"Each trial point of a step needs the same random numbers. Received: a {name} op, "
-            "which draws new ones. Draw them beforehand, or with keras.random and a SeedGenerator."
+            "A step needs to be the only one that writes its variables. Received: a forward "
+            f"pass that writes {resources.variable_name(writes.backups[min(own)].handle)}, as "
+            "SpectralNormalization does. Use another optimizer, such as Adam."
+        )
+    if writes.draws:
+        raise ValueError(
+            "Each trial point of a step needs the same random numbers. Received: a "
+            f"{min(writes.draws)} op, which draws new ones. Draw them beforehand, or with "
+            "keras.random and a SeedGenerator."
         )
 
 
@@ -47,6 +48,7 @@ class Trials:
     Attributes:
         start: The point at which the step began.
         outputs, linear: The first call's, and their derivatives.
+        first_values: Those outputs as one vector.
         epsilon: The rounding error of the narrowest of them.
     """
 
@@ -58,19 +60,14 @@ class Trials:
         self._held = [(backup, backup.now()) for backup in writes.backups.values()]
         for backup in writes.backups.values():
             backup.restore(None)
-        for key in writes.backups.keys() & journal.keys(variables):
-            raise ValueError(
-                "A step needs to be the only one that writes its variables. Received: a forward "
-                f"pass that writes {resources.variable_name(writes.backups[key].handle)}, as "
-                "SpectralNormalization does. Use another optimizer, such as Adam."
-            )
-        _require_repeatable(tape)
+        _require_repeatable(writes, variables)
         self.linear = self._linearized(tape, self.outputs)
         if not self.linear.steps:
             raise ValueError(
                 "A step needs a loss that depends on the variables. Received: one that depends on "
                 "none of them. Compute it inside the function, with TensorFlow's or Keras's ops."
             )
+        self.first_values = flat(self.outputs, self.outputs)
         is_single = any(each.dtype == tf.float32 for each in (*variables, *self.outputs))
         self.epsilon = 2.0 ** (-23 if is_single else -52)
 
@@ -105,7 +102,7 @@ class Trials:
     def values(self, point: tf.Tensor) -> tf.Tensor:
         with self._at(point):
             outputs = self._again()
-            return tf.ensure_shape(flat(outputs, outputs), flat(self.outputs, self.outputs).shape)
+            return tf.ensure_shape(flat(outputs, outputs), self.first_values.shape)
 
     def loss_and_gradient(self, point: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         with self._at(point):

@@ -216,6 +216,18 @@ def test_what_cant_work_is_refused(kind, residuals, variables, message):
     assert x == 1
 
 
+@pytest.mark.parametrize("takes_x", [False, True])
+def test_a_fresh_draw_inside_a_called_function_is_refused(run_without_xla, takes_x):
+    x, noisy = tf.Variable(1.0), tf.function(lambda v: v + tf.random.normal([]), autograph=False)
+
+    def residuals():
+        return x + noisy(x * 1 if takes_x else tf.zeros([]))
+
+    with pytest.raises(ValueError, match="same random numbers"):
+        run_without_xla(stepper(LBFGS(), residuals, [x]))
+    assert x == 1
+
+
 def test_wrong_arguments_and_results_are_refused():
     x, optimizer = tf.Variable([1.0, 2.0]), LBFGS()
     with pytest.raises(ValueError, match=r"returns a scalar.*LevenbergMarquardt"):
