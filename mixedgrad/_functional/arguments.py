@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad import _sources
-from mixedgrad._tape.gradient_tape import GradientTape
+from mixedgrad._tape.gradient_tape import GradientTape, tape_for_a_function
 from mixedgrad._tf import runtime
 
 ArgNums = int | Sequence[int]
@@ -88,7 +88,7 @@ def record_call(
     chosen = args[argnums] if isinstance(argnums, int) else tuple(args[i] for i in positions)
     # An integer stands in for `None`, and so gets `None` for its gradient.
     chosen = tf.nest.map_structure(lambda x: tf.constant(0) if x is None else x, chosen)
-    with GradientTape(persistent, watch_accessed_variables=False) as tape:
+    with tape_for_a_function(persistent=persistent) as tape:
         tape.watch(chosen)
         result = runtime.converted(function)(*args, **(kwargs or {}))
     return tape, result, chosen

@@ -26,7 +26,7 @@ from mixedgrad._rules import NoForwardModeError
 from mixedgrad._rules.products import guarded
 from mixedgrad._sources import Leaf, Structure
 from mixedgrad._tape.cotangents import checked_like, flat_like
-from mixedgrad._tape.gradient_tape import GradientTape, record_of
+from mixedgrad._tape.gradient_tape import GradientTape, record_of, tape_for_a_function
 from mixedgrad._tf.runtime import CompositeTensor, converted, unconverted
 from mixedgrad._vectorize.per_example import map_examples
 
@@ -345,7 +345,7 @@ def _by_example(
     leaves = [leaf.tensor for leaf in sources.leaves]
 
     def one_example(*example: tf.Tensor) -> list[Any]:
-        with GradientTape(persistent, watch_accessed_variables=False) as tape:
+        with tape_for_a_function(persistent=persistent) as tape:
             tape.watch(leaves)
             result = converted(f)(*tf.nest.pack_sequence_as(batch, example))
         return derive(tape, result, leaves)

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from mixedgrad._jacobians import forward_mode
 from mixedgrad._memory.checkpoints.restoring import all_restored
+from mixedgrad._record import writes
 from mixedgrad._record.record import Record
 from mixedgrad._rules import Adjoint, Step, Walker, entry_for
 from mixedgrad._rules.walker import Visit
@@ -39,7 +40,10 @@ class Linearization:
             for leaf in sources
             for key in [snapshot.key(leaf.tensor)]
         ]
-        steps = snapshot.steps([leaf.key for leaf in targets], [leaf.key for leaf in sources])
+        ends, starts = ([leaf.key for leaf in leaves] for leaves in (targets, sources))
+        if record.is_of_a_function:
+            writes.require_none_between(snapshot.marks, starts, ends)
+        steps = snapshot.steps(ends, starts)
         if not record.persistent:
             record.release(snapshot)
         walk: Any = record.walker

@@ -39,7 +39,7 @@ def _follow(
     """
     paths: dict[int, tuple[int, str | None]] = {source: (0, None)}
     last = None
-    for mark in marks:
+    for mark in (each for each in marks if not isinstance(each.container, tf.Graph)):
         entry = entry_for(mark.type)
         # An assignment's result is the variable that is its first input.
         outputs = mark.input_keys[:1] if entry.assigns else mark.output_keys

@@ -11,7 +11,7 @@ from mixedgrad._dtypes import DIFFERENTIABLE, HALF
 from mixedgrad._record import graph_nodes
 from mixedgrad._record.pruning import differentiable_keys
 from mixedgrad._record.record import Record
-from mixedgrad._record.snapshot import mark_of
+from mixedgrad._record.snapshot import Mark, mark_of
 from mixedgrad._rules import Dropped, Node, Saves, entry_for
 from mixedgrad._tf import composites, graphs, keras_internals, runtime
 from mixedgrad._tf.runtime import key_of, static_dims
@@ -153,6 +153,15 @@ def on_graph_call(results: Sequence[Any]) -> None:
     for result in filter(tf.is_symbolic_tensor, results):
         if result.op.type in graphs.CALLS:
             graphs.note_layer(result.op, keras_internals.running_layer())
+
+
+def on_eager_call(graph: tf.Graph, inputs: Sequence[Any], results: Any) -> None:
+    """TensorFlow announces no call that has no result, though it may write a variable."""
+    if any(each.dtype == tf.resource for each in inputs):
+        outputs = filter(tf.is_tensor, tf.nest.flatten(results, expand_composites=True))
+        keys = list(map(key_of, inputs)), list(map(key_of, outputs))
+        for record in (each for each in eager_records() if each.is_of_a_function):
+            record.marks.append(Mark("Call", *keys, None, container=graph))
 
 
 def _composite_node(name: str, outputs: Any, inputs: Any, backward: Callable[..., Any]) -> Node:

@@ -8,23 +8,34 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from mixedgrad._record.pruning import prune
-from mixedgrad._rules import Node, Step
+from mixedgrad._rules import Node, Step, entry_for
+from mixedgrad._tf import graphs
 from mixedgrad._tf.runtime import key_of
 from mixedgrad._upstream import upstream
 
 
 class Mark(NamedTuple):
-    """What is left of an op, tracked or not, when its tensors are gone: enough for `explain`."""
+    """What is left of an op, tracked or not, when its tensors are gone: enough for `explain`.
+
+    `layer` is the one that made an assignment, and `container` is a graph's loop, branch or call,
+    or the graph of an eager call that may write a variable.
+    """
 
     type: str
     input_keys: Sequence[int]
     output_keys: Sequence[int]
     dtype: tf.DType | None
+    layer: Any = None
+    container: tf.Operation | tf.Graph | None = None
 
 
 def mark_of(node: Node) -> Mark:
     dtype = node.outputs[0].dtype if node.outputs else None
-    return Mark(node.type, node.input_keys, node.output_keys, dtype)
+    layer = None
+    if entry_for(node.type).assigns:  # In a graph, only an op with a result knows its layer.
+        layer = node.layer if node.op is None else graphs.noted_layer(node.inputs[-1].op)
+    container = node.op if node.type in graphs.CONTAINERS else None
+    return Mark(node.type, node.input_keys, node.output_keys, dtype, layer, container)
 
 
 @dataclasses.dataclass(eq=False)

@@ -353,6 +353,13 @@ def record_of(tape: GradientTape) -> Record:
     return tape._record
 
 
+def tape_for_a_function(*, persistent: bool) -> GradientTape:
+    """It watches only what it is told to, and refuses a path that leads through a variable."""
+    tape = GradientTape(persistent, watch_accessed_variables=False)
+    record_of(tape).is_of_a_function = True
+    return tape
+
+
 def _require_same_batch(target: Leaf, source: Leaf) -> None:
     message = "batch_jacobian needs the same first dimension in target and source."
     if 0 in (target.shape.rank, source.shape.rank) or not target.shape[:1].is_compatible_with(

@@ -135,7 +135,9 @@ def _wrap_function_call(original: Callable[..., Any]) -> Callable[..., Any]:
             if records := recorder.interested(inputs):
                 walker, needs = records[-1].walker, [bool(recorder.interested([x])) for x in inputs]
                 with calls.prepared_for_our_walk(function, walker, needs) as twin, _calling(twin):
-                    return original(twin, tensor_inputs, captured_inputs)
+                    results = original(twin, tensor_inputs, captured_inputs)
+                recorder.on_eager_call(function.graph, inputs, results)
+                return results
         results = original(function, tensor_inputs, captured_inputs)
         if not tf.executing_eagerly():
             recorder.on_graph_call(tf.nest.flatten(results, expand_composites=True))
