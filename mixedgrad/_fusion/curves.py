@@ -21,7 +21,7 @@ from mixedgrad._half_kernels.scaled_rules import has_room
 from mixedgrad._record.chains import Chains
 from mixedgrad._rules import Adjoint, Node, Op, Step, entry_for, register
 from mixedgrad._rules.declared import declared, stored
-from mixedgrad._rules.products import guarded, guarded_both_ways
+from mixedgrad._rules.products import guarded, guarded_both_ways, past_a_root
 from mixedgrad._rules.scaled import Scaled
 from mixedgrad._rules.slopes import Point
 from mixedgrad._tf import graphs, op_defs, xla
@@ -150,7 +150,8 @@ def _half_product(op: Op, values: tf.Tensor, slope: tf.Tensor) -> tf.Tensor:
 
 
 def pull_back(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
-    return [guarded(cotangent, _slope(op, tf.float32, cotangent))]
+    slope, is_past_root = _slope(op, tf.float32, cotangent), op.walker.options.past_root
+    return [guarded(past_a_root(cotangent, slope) if is_past_root else cotangent, slope)]
 
 
 def pull_back_scaled(op: Op, cotangent: Scaled) -> list[Adjoint]:

@@ -184,6 +184,7 @@ elementwise(
     curve_inputs=1,
     taylor=expanded(lambda p: expansions.power(p.x, p.y)),
     steep=_power_is_steep,
+    is_root=True,
     remedy=ROOT,
 )
 elementwise(
@@ -192,6 +193,7 @@ elementwise(
     taylor=expanded(lambda p: expansions.root(0.5 / p.result, 1 / tf.square(p.result), 0.5)),
     saves=Saves.OUTPUTS,
     steep=steepness.at_zero,
+    is_root=True,
     remedy=ROOT,
 )
 elementwise(

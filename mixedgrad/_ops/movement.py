@@ -18,6 +18,7 @@ from mixedgrad._rules import (
     register,
     rule,
     slicing,
+    varying_lengths,
     windows,
 )
 from mixedgrad._rules.adjoints import dense_or_zeros
@@ -35,13 +36,23 @@ from mixedgrad._vectorize import batching
 _STOCK: dict[str, Any] = {"pullback": stock, "saves": Saves.INPUTS, "forward": linear}
 _MOVES: dict[str, Any] = {"scaled": scaled_rules.moved, "forward": linear, "rerun": Rerun.FUSED}
 
-register(
-    "ConcatV2",
-    "ReverseV2",
-    **_STOCK | _MOVES,
-    axis=example_axis.along_given_axis,
-    slicing=slicing.ANY,
-)
+
+def _concat(op: Op, cotangent: tf.Tensor) -> Any:
+    *pieces, axis = op.inputs
+    axis = tf.get_static_value(axis) if graphs.under_xla() else None
+    if axis is None or not cotangent.shape.rank or not varying_lengths.may_vary(axis, *pieces):
+        return stock(op, cotangent)
+    axis, start, adjoints = int(axis) % cotangent.shape.rank, 0, []
+    for piece, needed in zip(pieces, op.needs, strict=False):
+        length = tf.shape(piece)[axis]
+        adjoints.append(varying_lengths.window(cotangent, axis, start, length) if needed else None)
+        start += length
+    return [*adjoints, None]
+
+
+_ALONG_AN_AXIS = _STOCK | _MOVES | {"axis": example_axis.along_given_axis, "slicing": slicing.ANY}
+register("ConcatV2", **_ALONG_AN_AXIS | {"pullback": _concat})
+register("ReverseV2", **_ALONG_AN_AXIS)
 register("Pad", **_STOCK | _MOVES, axis=example_axis.pad, slicing=slicing.FIRST)
 register("MirrorPad", **_STOCK, axis=example_axis.pad)
 register("StridedSlice", **_STOCK | _MOVES, axis=example_axis.strided_slice, slicing=slicing.FIRST)
@@ -94,7 +105,20 @@ register(
     slicing=slicing.Slicing([4], sizes=0),
 )
 register("XlaOptimizationBarrier", slicing=slicing.BARRIER)
-register("DynamicPartition", "TensorStridedSliceUpdate", forward=linear)
+register("TensorStridedSliceUpdate", forward=linear)
+
+
+@rule("DynamicPartition", forward=linear)
+def _partition(op: Op, *cotangents: tf.Tensor) -> Any:
+    """TensorFlow's rule stitches, for which XLA must know the partitions in advance."""
+    if not graphs.under_xla():
+        return stock(op.widened(cotangents), *cotangents)
+    parts, total = tf.reshape(op.inputs[1], [-1]), 0
+    for number, cotangent in enumerate(cotangents):
+        is_own = tf.cast(tf.equal(parts, number), tf.int32)
+        after_a_zero = tf.pad(cotangent, [[1, 0], *[[0, 0]] * (cotangent.shape.rank - 1)])
+        total += tf.gather(after_a_zero, tf.cumsum(is_own) * is_own)
+    return [tf.reshape(total, as_vector(shape_of(op.inputs[0]))), None]
 
 
 def _with_filler(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
@@ -134,6 +158,18 @@ def _fill(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return [None, tf.reduce_sum(cotangent)]
 
 
+def _sliced_axes(op: Op) -> list[int]:
+    """Those that a slice isn't known to keep whole."""
+    begin, size = (tf.get_static_value(each) for each in op.inputs[1:])
+    pairs = enumerate(zip(op.inputs[0].shape, op.outputs[0].shape, strict=True))
+    return [
+        axis
+        for axis, (before, after) in pairs
+        if (before is None or before != after)
+        and (begin is None or size is None or (begin[axis], size[axis]) != (0, -1))
+    ]
+
+
 @rule(
     "Slice",
     **_MOVES,
@@ -143,6 +179,12 @@ def _fill(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
 )
 def _slice(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     begin, shape = op.inputs[1], as_vector(shape_of(op.inputs[0]))
+    axes = range(cotangent.shape.rank or 0)
+    if any(varying_lengths.may_vary(axis, op.inputs[0], op.outputs[0]) for axis in axes):
+        for axis in _sliced_axes(op):
+            start = -tf.cast(begin[axis], tf.int32)
+            cotangent = varying_lengths.window(cotangent, axis, start, shape[axis])
+        return [cotangent, None, None]
     if graphs.under_xla() and tf.get_static_value(begin) is None:  # XLA pads only by constants.
         written = xla.written_into(tf.zeros(shape, cotangent.dtype), cotangent, begin)
         return [declared(written, _Unsliced(), [cotangent, begin], op.walker), None, None]

@@ -19,12 +19,13 @@ from mixedgrad._rules import (
     rule,
     slicing,
     steepness,
+    varying_lengths,
 )
 from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.linear import linear
-from mixedgrad._rules.products import guarded
+from mixedgrad._rules.products import guarded, past_a_root
 from mixedgrad._rules.slopes import where
-from mixedgrad._rules.stock import stock
+from mixedgrad._rules.stock import stock, stock_without_gaps
 from mixedgrad._shapes import as_vector, shape_of, size_of
 from mixedgrad._taylor.series_rules import termwise
 from mixedgrad._tf.runtime import static_dims
@@ -118,9 +119,16 @@ register(
     steep=steepness.always,
     remedy=ROOT,
 )
+
+
+def _half_the_squares(op: Op, cotangent: tf.Tensor) -> tf.Tensor:
+    x = op.widened([cotangent]).inputs[0]
+    return guarded(past_a_root(cotangent, x) if op.walker.options.past_root else cotangent, x)
+
+
 register(
     "L2Loss",
-    pullback=lambda op, cotangent: guarded(cotangent, op.widened([cotangent]).inputs[0]),
+    pullback=_half_the_squares,
     forward=lambda op, tangent: tf.reduce_sum(guarded(tangent, op.widened().inputs[0])),
     saves=Saves.INPUTS,
 )
@@ -128,7 +136,8 @@ register(
 
 def _other_factors(wide: Op) -> tf.Tensor:
     """Conjugated. TensorFlow's rule multiplies running products, so it is right at zeros."""
-    return stock(wide, tf.ones_like(wide.outputs[0]))[0]
+    with tf.name_scope(varying_lengths.CUT_TO_LENGTH):
+        return stock(wide, tf.ones_like(wide.outputs[0]))[0]
 
 
 def _product_tangent(op: Op, tangent: tf.Tensor, _: None) -> tf.Tensor:
@@ -140,9 +149,19 @@ def _product(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return [guarded(_spread(op, cotangent), _other_factors(op.widened([cotangent]))), None]
 
 
+def _running_sum(op: Op, cotangent: tf.Tensor) -> Any:
+    """TensorFlow's rule for a reversed, exclusive sum is one that XLA makes a position too long."""
+    is_both = op.get_attr("exclusive") and op.get_attr("reverse")
+    axis = tf.get_static_value(op.inputs[1]) if is_both else None
+    if axis is None or not varying_lengths.may_vary(axis, cotangent):
+        return stock(op, cotangent)
+    axis, sums = int(axis) % cotangent.shape.rank, tf.cumsum(cotangent, axis)
+    return [varying_lengths.window(sums, axis, -1, tf.shape(sums)[axis]), None]
+
+
 register(
     "Cumsum",
-    pullback=stock,
+    pullback=_running_sum,
     saves=Saves.SHAPES,
     forward=linear,
     axis=example_axis.along_given_axis,
@@ -177,8 +196,17 @@ def _top_tangents(op: Op, tangent: tf.Tensor, _: None) -> list[tf.Tensor | None]
     return [tf.gather(tangent, indices, axis=-1, batch_dims=-1), None]
 
 
+def _top(op: Op, cotangent: tf.Tensor, unused: Any) -> Any:
+    if not varying_lengths.may_vary(-1, op.inputs[0]):
+        return stock_without_gaps(op, cotangent, unused)
+    places = tf.range(tf.shape(op.inputs[0])[-1])
+    is_chosen = tf.cast(op.outputs[1], tf.int32)[..., None] == places
+    return [tf.reduce_sum(where(is_chosen)(cotangent[..., None]), -2), None]
+
+
 register(
     "TopKV2",
+    pullback=_top,
     forward=_top_tangents,
     taylor=termwise,
     axis=example_axis.along_last_axis,

@@ -39,3 +39,13 @@ def guarded_both_ways(vector: tf.Tensor, slope: tf.Tensor) -> tf.Tensor:
     if is_seen_finite(product):
         return product
     return tf.where(tf.equal(slope, 0), product, guarded(vector, slope))
+
+
+def past_a_root(cotangent: tf.Tensor, slope: tf.Tensor) -> tf.Tensor:
+    """The cotangent, with zeros for the infinities that meet a slope of zero.
+
+    That is a norm at 0: the root is infinitely steep, and the squares under it are flat. The point
+    is a minimum, so if the whole has a derivative there it is zero, and else zero is a subgradient.
+    """
+    is_flat = tf.math.is_inf(cotangent) & tf.equal(slope, 0)
+    return tf.where(is_flat, tf.zeros([], cotangent.dtype), cotangent)

@@ -57,6 +57,7 @@ class Entry:
         forward: From the `Op` and a tangent or `None` for each input, to one for each output.
         taylor: Its rule for series (`series_rules.py`), if its forward rule doesn't imply one.
         steep: Whether a step's slope may be infinite though its inputs are finite.
+        is_root: Whether that happens only where its result is zero, the least that it can be.
         batching: Runs it on many rows at once (`batching.py`). The default is TensorFlow's.
         axis: Follows the axis of examples through the op (`example_axis.py`).
         slicing: How it runs on a slice of its result, for tiling (`slicing.py`).
@@ -84,6 +85,7 @@ class Entry:
     forward: Rule | None = None
     taylor: Rule | None = None
     steep: Callable[[Step], bool] | None = None
+    is_root: bool = False
     batching: Rule | None = None
     axis: Rule | None = None
     slicing: Any = None

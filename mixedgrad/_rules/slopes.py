@@ -15,7 +15,7 @@ import tensorflow as tf
 from mixedgrad._dtypes import HALF, cast, wide_dtype
 from mixedgrad._rules.broadcasting import broadcast_axes, joint_dims, unbroadcast
 from mixedgrad._rules.op import Op
-from mixedgrad._rules.products import guarded
+from mixedgrad._rules.products import guarded, past_a_root
 from mixedgrad._rules.steepness import known_value
 from mixedgrad._rules.stock import no_rule_error, stock
 from mixedgrad._rules.walker import Adjoint
@@ -97,7 +97,10 @@ def _applied(slope: Slope, point: Point, vector: tf.Tensor, *, conjugate: bool) 
     if factor.dtype.is_complex:
         return guarded(cast(vector, factor.dtype), tf.math.conj(factor) if conjugate else factor)
     plain = tf.is_symbolic_tensor(factor) and point.is_plain_number(factor)
-    return vector * factor if plain else guarded(vector, factor)
+    if plain:
+        return vector * factor
+    is_past_root = point.op is not None and point.op.walker.options.past_root
+    return guarded(past_a_root(vector, factor) if is_past_root else vector, factor)
 
 
 def _real_part(vector: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

@@ -24,6 +24,8 @@ class Options:
     linear_only: bool = False
     # Whether the walk has passed an op whose slope may be infinite.
     past_steep_op: bool = False
+    # Whether one of those was a root, whose result is at its least where its slope is infinite.
+    past_root: bool = False
 
     @property
     def is_for_cpu(self) -> bool:

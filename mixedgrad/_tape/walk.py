@@ -27,6 +27,7 @@ from mixedgrad._rules import Adjoint, Entry, Op, Options, Pullback, Step, Takes,
 from mixedgrad._rules.adjoints import Adjoints, dense_or_zeros
 from mixedgrad._rules.products import is_seen_finite
 from mixedgrad._rules.scaled import Scaled, unscaled
+from mixedgrad._rules.varying_lengths import require_right_results
 from mixedgrad._rules.walker import Visit
 from mixedgrad._sources import Leaf
 from mixedgrad._tape import listening
@@ -54,6 +55,8 @@ class Walk:
         `declined` collects the (output, input) keys for which a rule returned `None`, and `visits`
         the steps that ran.
         """
+        if graphs.under_xla():
+            require_right_results(steps)
         with marking.fused() if self._scales(steps) else contextlib.nullcontext():
             return self._run(steps, seeds, sources, declined, visits)
 
@@ -100,8 +103,10 @@ class Walk:
                     adjoints.add(key, result)
                 elif need and declined is not None:
                     declined.add((step.node.output_keys[0], key))
-            if not walk.options.past_steep_op and _may_have_made_an_inf(step, results):
-                walk = walk.with_options(past_steep_op=True)
+            is_new_root = entry_for(step.node.type).is_root and not walk.options.past_root
+            is_news = is_new_root or not walk.options.past_steep_op
+            if is_news and _may_have_made_an_inf(step, results):
+                walk = walk.with_options(past_steep_op=True, past_root=is_new_root)
         for key in found:
             if found[key] is None:
                 found[key] = adjoints.pop(key)

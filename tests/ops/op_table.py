@@ -40,15 +40,23 @@ def row(name, function, *shapes, **options):
 
 
 def rows_of(x):
-    return x.shape[0]
+    return tf.shape(x)[0] if x.shape[0] is None else x.shape[0]
+
+
+def shape_of(x):
+    return [rows_of(x), *x.shape[1:]]
 
 
 def spd(x):
     return tf.matmul(x, x, transpose_b=True) + 3 * tf.eye(3, dtype=x.dtype)
 
 
+def numbers(x):
+    return (tf.range if x.shape[0] is None else np.arange)(rows_of(x))
+
+
 def first_rows(x, count=2):
-    return np.arange(rows_of(x)) % count
+    return numbers(x) % count
 
 
 # The ways are Jacobians in reverse and in forward mode, and per-example gradients.
@@ -159,7 +167,7 @@ for name in ("sum", "mean", "max"):
     row(
         f"unsorted_segment_{name}",
         lambda x, name=name: getattr(m, f"unsorted_segment_{name}")(
-            x, np.arange(rows_of(x)) // 2, (rows_of(x) + 1) // 2
+            x, numbers(x) // 2, ((x.shape[0] or 4) + 1) // 2
         ),
         ("n", 2),
     )
@@ -193,8 +201,8 @@ row("roll", lambda x: tf.roll(x, 1, 0), ("n", 2), mixes=True)
 row("pad", lambda x: tf.pad(x, [[1, 0], [0, 2]]), ("n", 2))
 row("mirror pad", lambda x: tf.pad(x, [[1, 1], [1, 1]], "REFLECT"), ("n", 3), loops=EVERY_WAY)
 row("identity_n", lambda x, y: tf.identity_n([x, y])[0] * y, ("n",), ())
-row("broadcast_to", lambda x, y: tf.broadcast_to(x, y.shape) * y, (1, 2), ("n", 2))
-row("fill", lambda x, y: tf.fill(y.shape, x) * y, (), ("n",))
+row("broadcast_to", lambda x, y: tf.broadcast_to(x, shape_of(y)) * y, (1, 2), ("n", 2))
+row("fill", lambda x, y: tf.fill(shape_of(y), x) * y, (), ("n",))
 row("tile", lambda x, y: tf.tile(x, [rows_of(y), 1]) * y, (1, 2), ("n", 2))
 row("repeat", lambda x, y: tf.repeat(x, rows_of(y), 0) * y, (1, 2), ("n", 2))
 row(
@@ -208,13 +216,13 @@ row("gather", lambda x, y: tf.gather(x, first_rows(y)) * y, (3, 2), ("n", 2), mi
 row("gather columns", lambda x, y: tf.gather(x, first_rows(y), axis=1) * y[:, 0], (2, 3), ("n", 2))
 row(
     "batched gather",
-    lambda x, y: tf.gather(x, np.stack([first_rows(y)] * 2), batch_dims=1) * y,
+    lambda x, y: tf.gather(x, tf.stack([first_rows(y)] * 2), batch_dims=1) * y,
     (2, 3),
     ("n",),
 )
 row(
     "gather_nd",
-    lambda x, y: tf.gather_nd(x, np.stack([first_rows(y)] * 2, 1)) * y,
+    lambda x, y: tf.gather_nd(x, tf.stack([first_rows(y)] * 2, 1)) * y,
     (2, 2),
     ("n",),
     loops=NOT_FORWARD,

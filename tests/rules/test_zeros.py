@@ -123,7 +123,9 @@ def test_an_infinite_slope_stays_on_the_hessians_diagonal(run):
     ("function", "point"),
     [
         (tf.sqrt, 0),
-        (lambda x: tf.sqrt(tf.square(x)), 0),
+        (lambda x: tf.sqrt(2 * x), 0),
+        (lambda x: tf.sqrt(x * x - 1), 1),
+        (lambda x: tf.sqrt(tf.square(x)), np.nan),
         (tf.tanh, np.nan),
         (tf.nn.gelu, np.nan),
         (tf.reduce_max, np.nan),
@@ -226,3 +228,34 @@ def test_an_infinite_slope_off_the_diagonal_stays_out_of_a_divergence(run):
     assert_close(
         run(lambda x: mg.derivatives(field, x, "divergence"), tf.constant([[1.0, 0]])), [2]
     )
+
+
+NORMS = {
+    "square": lambda g: tf.sqrt(tf.reduce_sum(tf.square(g), 1)),
+    "product": lambda g: tf.sqrt(tf.reduce_sum(g * g, 1)),
+    "power": lambda g: tf.reduce_sum(g**2, 1) ** 0.5,
+    "tf.norm": lambda g: tf.norm(g, axis=1),
+    "kernel": lambda g: tf.math.reduce_euclidean_norm(g, 1),
+    "l2_loss": lambda g: tf.stack([tf.sqrt(2 * tf.nn.l2_loss(row)) for row in tf.unstack(g)]),
+}
+
+
+def test_a_norm_has_a_slope_of_zero_at_zero(run):
+    """A gradient penalty as people write it, with one example whose units are all off."""
+    x = tf.constant([[1.0, 1], [-1, -1]])
+
+    def penalty(norm, w):
+        slopes = mg.grad(lambda x: tf.reduce_sum(tf.nn.relu(x @ w)))(x)
+        return tf.reduce_mean((norm(slopes) - 1) ** 2)
+
+    every = lambda w: {name: mg.grad(penalty, 1)(norm, w) for name, norm in NORMS.items()}
+    for found in run(every, tf.constant([[1.0], [2]])).values():
+        assert_close(found, (1 - 5**-0.5) * np.array([[1], [2]]))
+
+
+def test_so_has_the_norm_of_a_fused_activation_in_half_precision():
+    size = lambda x: tf.sqrt(tf.reduce_sum(tf.square(tf.tanh(x)), 1))
+    tape = lambda: mg.GradientTape(kernels="emulated")
+    slopes = tf.function(lambda x: gradient(size, x, tape=tape), jit_compile=True)
+    found = slopes(tf.constant([[0, 0], [0.5, 0]], "bfloat16"))
+    assert_close(found, [[0, 0], [1 - np.tanh(0.5) ** 2, 0]], 0.01)
