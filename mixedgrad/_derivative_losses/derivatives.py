@@ -229,8 +229,9 @@ def derivatives(
         array([18.], dtype=float32)
 
     Args:
-        f: A function or layer from a batch to a batch, whose examples don't interact. It may return
-            a dict, a list or a tuple of batches, and each result then has that structure.
+        f: A function or layer from a batch to a batch. It may return a dict, a list or a tuple of
+            batches, and each result then has that structure. Examples that interact take a pass
+            each.
         x: The batch, or a tuple or a dict of several, which `f` gets as one argument. Their values
             then count as one last axis, in order.
         kind: One kind, or a tuple of kinds for a tuple of results.

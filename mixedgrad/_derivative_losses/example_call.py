@@ -17,9 +17,10 @@ from mixedgrad._memory.checkpoints.restoring import all_restored
 from mixedgrad._notices import warn_once
 from mixedgrad._record.pruning import flattened
 from mixedgrad._rules import NoForwardModeError, Step, entry_for
+from mixedgrad._rules.slopes import where
 from mixedgrad._shapes import as_vector, dims_of, size_of
 from mixedgrad._sources import Leaf
-from mixedgrad._tape.gradient_tape import GradientTape, record_of
+from mixedgrad._tape.gradient_tape import GradientTape, record_of, tape_for_a_function
 from mixedgrad._taylor.traced_rules import with_opened_rules
 from mixedgrad._tf import keras_internals
 from mixedgrad._tf.runtime import converted
@@ -121,6 +122,7 @@ class ExampleCall:
     dtype: tf.DType
     outputs: Any
     aux: list[Any]
+    _reasons: list[object] = dataclasses.field(default_factory=list)  # For a slower way.
 
     @classmethod
     def of(
@@ -136,7 +138,7 @@ class ExampleCall:
         require_flags(has_aux=has_aux)
         wide, dtype, restored = _joined(x)
         check(wide.shape[1:])
-        tape = GradientTape(persistent=True, watch_accessed_variables=False)
+        tape = tape_for_a_function(persistent=True)
         record_of(tape).every_node = []  # A called function is run again, from its inputs.
         with tape:
             tape.watch(wide)
@@ -189,9 +191,18 @@ class ExampleCall:
 
     def jacobian(self, value: tf.Tensor) -> tf.Tensor:
         """Of `y` or of an earlier result, with the inputs on one axis, and recorded in its turn."""
+        size, is_apart = self.x.shape[1:].num_elements(), self._interaction is None
+        if not is_apart:
+            self._announce(f"examples may interact at {self._interaction}")
         with self.tape:
-            found = self.tape.batch_jacobian(value, self.x)
-            return tf.reshape(found, as_vector([*dims_of(value), self.x.shape[1:].num_elements()]))
+            if is_apart:
+                found = self.tape.batch_jacobian(value, self.x)
+            else:  # A shared pass would give the derivative of the sum of all examples' outputs.
+                whole, batch = self.tape.jacobian(value, self.x, "zero"), dims_of(self.x)[0]
+                shape = as_vector([batch, size_of(dims_of(value)[1:]), batch, size])
+                is_own = tf.range(batch)[:, None, None, None] == tf.range(batch)[:, None]
+                found = tf.reduce_sum(where(is_own)(tf.reshape(whole, shape)), 2)
+            return tf.reshape(found, as_vector([*dims_of(value), size]))
 
     def slope(self, value: tf.Tensor, direction: tf.Tensor) -> tf.Tensor:
         """The same along a flat direction, which may be one for each example."""
@@ -202,32 +213,52 @@ class ExampleCall:
             )
             return tf.reduce_sum(tf.where(lined_up != 0, jacobian, 0) * lined_up, -1)
 
-    def _linearization(self) -> Linearization:
-        if self.x.dtype.is_complex or self.y.dtype.is_complex:
-            raise NoForwardModeError("the input or the output is complex")
+    @functools.cached_property
+    def _opened(self) -> Linearization:
+        """With the ops of each linear custom gradient's rule in its place."""
         record = record_of(self.tape)
         linear = Linearization.of(record, [Leaf.of(self.y)], [Leaf.of(self.x)])
         # Contractions stay in float32: one scale can't serve every order.
         walk = linear.walk.with_options(kernels="float32")
         keys = linear.targets[0].key, linear.sources[0].key
-        heard = record.every_node or []
-        calls = {node.output_keys[0]: node for node in heard if node.type == "Call"}
-        written = {node.input_keys[0] for node in heard if entry_for(node.type).assigns}
+        calls = {n.output_keys[0]: n for n in record.every_node or [] if n.type == "Call"}
         opened = with_opened_rules(record.snapshot(), *keys, walk)
         steps = [
             Step(calls.get(node.output_keys[0], node), needs)
             for node, needs in all_restored(opened, linear.walk)
         ]
+        return dataclasses.replace(linear, walk=walk, steps=steps)
+
+    @functools.cached_property
+    def _interaction(self) -> str | None:
+        """The op at which examples may interact, or `None` if they provably don't."""
+        if self.x.shape[0] == 1:
+            return None
+        try:
+            linear = self._opened
+        except NoForwardModeError:
+            linear = Linearization.of(record_of(self.tape), [Leaf.of(self.y)], [Leaf.of(self.x)])
+        return independence.interaction(linear.steps, linear.targets[0].key, linear.sources[0].key)
+
+    def _linearization(self) -> Linearization:
+        if self.x.dtype.is_complex or self.y.dtype.is_complex:
+            raise NoForwardModeError("the input or the output is complex")
+        steps, heard = self._opened.steps, record_of(self.tape).every_node or []
+        written = {node.input_keys[0] for node in heard if entry_for(node.type).assigns}
         if any(node.type == "Call" and written & set(node.input_keys) for node, _ in steps):
             raise NoForwardModeError("a called function reads a variable that is written")
         if any(entry_for(node.type).opaque for node, _ in flattened(steps)):
             raise NoForwardModeError(
                 "the path has a py_function, or a custom gradient in a called function or a loop"
             )
-        where = self.x.shape[0] != 1 and independence.interaction(steps, *keys)
-        if where:
-            raise NoForwardModeError(f"examples may interact at {where}")
-        return dataclasses.replace(linear, walk=walk, steps=steps)
+        if self._interaction is not None:
+            raise NoForwardModeError(f"examples may interact at {self._interaction}")
+        return self._opened
+
+    def _announce(self, reason: object) -> None:
+        if not self._reasons:
+            self._reasons.append(reason)
+            warn_once(f"mixedgrad takes these derivatives by slower, nested tapes: {reason}.")
 
     def in_taylor_mode(
         self, compute: Callable[..., Sequence[tf.Tensor]], settings: Hashable, *given: tf.Tensor
@@ -241,5 +272,5 @@ class ExampleCall:
                 return cache.run_traced(compute, settings, self._linearization(), given)
             return compute(self._linearization(), *given)
         except NoForwardModeError as reason:
-            warn_once(f"mixedgrad takes these derivatives by slower, nested tapes: {reason}.")
+            self._announce(reason)
         return None

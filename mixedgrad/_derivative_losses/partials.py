@@ -82,8 +82,8 @@ def partials(
         16.0 144.0 32.0
 
     Args:
-        f: A function or layer from a batch to a batch, whose examples don't interact. It may return
-            a dict, a list or a tuple of batches.
+        f: A function or layer from a batch to a batch. It may return a dict, a list or a tuple of
+            batches. Examples that interact take a pass each.
         x: The batch, or a tuple or a dict of several, which `f` gets as one argument.
         indices: For each derivative, the inputs to differentiate by. They are numbered through one
             example's values, and on through several inputs. `()` gives the output itself.

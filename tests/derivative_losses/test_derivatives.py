@@ -242,11 +242,33 @@ class TestSamples:
         assert values(layer.non_trainable_weights) == [3, 3]
 
 
-def test_examples_that_interact_get_the_batchs_summed_output(run):
-    f = lambda x: tf.reduce_sum(tf.sin(x - tf.reduce_mean(x, 0)), 1)
+@pytest.mark.quick
+@pytest.mark.filterwarnings("ignore:mixedgrad can't vectorize")
+def test_examples_that_interact_get_their_own_derivatives(run):
+    """The other rows count as constants. With b rows, x - mean(x) has a slope of 1 - 1/b."""
+    f, share = lambda x: tf.sin(x - tf.reduce_mean(x, 0)), 1 - 1 / len(X)
+    centred = array(X) - array(X).mean(0)
+    kinds = "jacobian", "divergence", "laplacian", "hessian_diagonal", "hessian"
+    every = lambda x: [*mg.derivatives(f, x, kinds), *mg.partials(f, x, [(1, 1, 1)])]
     with pytest.warns(UserWarning, match="nested tapes: examples may interact at Mean"):
-        found = run(lambda x: mg.derivatives(f, x, "laplacian"), X)
-    assert_close(found, nested_laplacian(f, X), 1e-4)
+        found = run(every, X)
+    first, second, eye = share * np.cos(centred), -(share**2) * np.sin(centred), np.eye(5)
+    expected = [first[..., None] * eye, first.sum(1), second, second[..., None] * eye]
+    expected += [expected[-1][..., None] * eye, -(share**2) * first * eye[1]]
+    assert_close(found, expected, 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_rows_that_are_gathered_can_be_trained_on_in_a_batch_of_any_size(jit_compile):
+    def divergence(w, p):
+        f = lambda p: tf.gather(p, tf.roll(tf.range(tf.shape(p)[0]), -1, 0)) ** 2 - w * p**2
+        found = mg.derivatives(f, p, "divergence")
+        return tf.reduce_sum(found), found
+
+    specs = [tf.TensorSpec([]), tf.TensorSpec([None, 1])]
+    step = tf.function(mg.grad(divergence, has_aux=True), specs, jit_compile=jit_compile)
+    with pytest.warns(UserWarning, match="examples may interact at GatherV2"):
+        assert_close(step(1.0, [[1.0], [2], [4]]), (-14, np.array([-2, -4, -8])))
 
 
 def test_a_model_of_partials_trains_and_is_saved(tmp_path):
