@@ -1,15 +1,13 @@
 """From a linearization to its Jacobians: checking the request, and choosing how to compute it."""
 
-import contextlib
 import dataclasses
 import functools
-import os
-import pathlib
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from mixedgrad import _host_memory
 from mixedgrad._checks import is_number, require, require_flags
 from mixedgrad._dtypes import all_finite
 from mixedgrad._jacobians import cache, modes
@@ -63,15 +61,6 @@ class Request:
         )
 
 
-def _machine_bytes() -> int | None:
-    if not hasattr(os, "sysconf"):
-        return None
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with contextlib.suppress(OSError, ValueError):  # Not in a container, or one with no limit.
-        total = min(total, int(pathlib.Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total
-
-
 def require_room(request: Request, target: Any, sources: Sequence[Any]) -> None:
     """Refuses a result that is larger than the machine's memory."""
     shapes = [request.static_shape(target, source) for source in sources]
@@ -79,7 +68,7 @@ def require_room(request: Request, target: Any, sources: Sequence[Any]) -> None:
         (shape.num_elements() or 0) * source.dtype.size
         for shape, source in zip(shapes, sources, strict=True)
     )
-    available = _machine_bytes() if size > 2**28 else None
+    available = _host_memory.total_bytes() if size > 2**28 else None
     if available is not None and size > available:
         raise TooLargeError(
             f"A Jacobian must fit in memory ({available / 2**30:,.1f} GiB here). Received: one of "

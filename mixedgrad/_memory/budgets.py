@@ -10,6 +10,7 @@ from mixedgrad._tf import devices
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(i)?)?b")
 # Of the free memory. The rest is for the batch, the results and the allocator's gaps.
 _AUTO_SHARE = 0.8
+_LEAST = 1000  # A smaller number was meant as gigabytes, or as a share.
 
 
 def _named(budget: Any) -> Any:
@@ -26,9 +27,9 @@ def _is_auto(budget: Any) -> bool:
 def require_valid(budget: Any) -> None:
     size = _named(budget)
     require(
-        budget is None or _is_auto(budget) or (is_number(size) and size > 1),
-        'be a number of bytes, a size such as "6GiB" or "500MB", or "auto" (for a share, use '
-        "activation_memory)",
+        budget is None or _is_auto(budget) or (is_number(size) and size >= _LEAST),
+        'be a size such as "6GiB" or "500MB", a number of bytes of at least 1,000, or "auto" (for '
+        "a share, use activation_memory)",
         memory_budget=budget,
     )
 

@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 
-import psutil
 import tensorflow as tf
 
+from mixedgrad import _host_memory
 from mixedgrad._tf.private import private
 
 _devices = private("tensorflow.python.client.device_lib", "list_local_devices")
@@ -35,7 +35,7 @@ def free_bytes(requested: str) -> int:
     spec = tf.DeviceSpec.from_string(requested)
     gpus = tf.config.list_logical_devices("GPU")
     if not gpus or spec.device_type not in (None, "GPU"):
-        return psutil.virtual_memory().available
+        return _host_memory.free_bytes()
     name = f"GPU:{spec.device_index or 0}"
     # With the running configuration, this finds the allocators that exist, and makes no others.
     listed = _devices.list_local_devices(_eager.context().config)

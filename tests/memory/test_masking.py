@@ -57,6 +57,7 @@ NEAR_MISSES = {
     "rows that see nothing": lambda s, q: once(s, (rows() >= columns()) & real(q)),
     "an empty first row": lambda s, q: once(s, rows() > columns()),
     "a weak mask": lambda s, q: once(s, rows() >= columns(), -3.0),
+    "products as low as the mask": lambda s, q: once(s * 1e4, rows() >= columns(), -1e4),
     "a prefix from the data": lambda s, q: twice(s, (rows() >= columns()) | real(q)),
     "the last column": lambda s, q: twice(s, (rows() >= columns()) | (columns() >= LENGTH - 1)),
     "an overflow": lambda s, q: twice(s, tf.cast(rows() - columns(), tf.int8) >= 0),
@@ -117,7 +118,8 @@ def test_a_bad_value_is_still_seen_by_the_rows_that_may_see_it():
 
 @pytest.mark.skipif(keras.__version__.startswith("3.10."), reason="Its softmax adds the mask.")
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
-def test_keras_attention_is_cropped_in_every_loop(policy, monkeypatch):
+def test_keras_attention_is_cropped_where_its_mask_is_strong_enough(policy, monkeypatch):
+    """In float16 it hides with -3e4, which a real score can reach."""
     loops, crop = [], masking.crop
     monkeypatch.setattr(masking, "crop", lambda each, ways: (loops.extend(each), crop(each, ways)))
     test_memory_budget.compare(
@@ -129,4 +131,4 @@ def test_keras_attention_is_cropped_in_every_loop(policy, monkeypatch):
     )
     with_softmax = [loop for loop in loops if any(t.op.type == "Softmax" for t in loop.body)]
     assert len(with_softmax) >= 2
-    assert all(loop.crop for loop in with_softmax)
+    assert {bool(loop.crop) for loop in with_softmax} == {policy == "mixed_bfloat16"}

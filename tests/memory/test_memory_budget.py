@@ -251,13 +251,15 @@ def test_an_eager_step_says_that_it_ignores_the_budget():
 
 @pytest.mark.parametrize(
     ("budget", "count"),
-    [("6GiB", 6 * 2**30), ("1.5 gb", 1.5e9), ("500MB", 5e8), (".5KiB", 512), (2e9, 2e9)],
+    [("6GiB", 6 * 2**30), ("1.5 gb", 1.5e9), ("500MB", 5e8), (".5MiB", 2**19), (2e9, 2e9)],
 )
 def test_sizes_are_read(budget, count):
     assert budgets.bytes_in(budget, "") == count
 
 
-@pytest.mark.parametrize("budget", [0, -5, 0.5, float("nan"), True, "6", "6G", "lots", "6GiB!", []])
+@pytest.mark.parametrize(
+    "budget", [0, -5, 0.5, 6, 6.0, "6B", float("nan"), True, "6", "6G", "lots", "6GiB!", []]
+)
 def test_a_malformed_budget_is_refused(budget):
     calls = mg.install, functools.partial(mg.attach, mlp(1, 1)), functools.partial(mg.function, abs)
     for call in calls:

@@ -85,7 +85,7 @@ def test_random_programs_give_the_untiled_results(seed, jit_compile):
         function, sources = program(random, STEPS if jit_compile else (*STEPS, below_the_largest))
         stock = tf.function(with_gradients(function, tf.GradientTape), jit_compile=jit_compile)
         step = with_gradients(function, mg.GradientTape)
-        tiled = mg.function(step, jit_compile=jit_compile, memory_budget=2)
+        tiled = mg.function(step, jit_compile=jit_compile, memory_budget=1000)
         results = (tf.nest.flatten(each(*sources)) for each in (tiled, stock))
         for ours, theirs in zip(*results, strict=True):
             assert relative_error(ours, theirs) < 1e-9 or np.abs(ours - theirs).max() < 1e-12

@@ -13,7 +13,9 @@ from mixedgrad._passes.form import Instruction, Tile, TileLoop, Value
 from mixedgrad._rules import Rerun, example_axis
 from mixedgrad._rules.example_axis import Place
 
-_HIDING = -1e4
+# A real score can lie near -1e4. Near this one, float32's numbers are 32 apart, and a softmax of
+# them has no digit left.
+_HIDING = -(2.0**29)
 _UNCHANGING = ("Cast", "Identity", "StopGradient", "XlaOptimizationBarrier")
 _KEEPING_ZEROS = ("Abs", "AddN", "AddV2", "Neg", "Square", "Sub")
 _LINEAR = ("ExpandDims", "Reshape", "Squeeze", "Sum", "Transpose")

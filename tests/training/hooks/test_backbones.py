@@ -76,7 +76,7 @@ def test_a_step_in_tiles_matches_stock(planned, family):
     """Attention scores are the largest tensors, but in the two convolutional networks."""
     model, policy = model_of(family, **({"patch_size": 1} if family == "ViT" else {}))
     x = keras.tree.map_structure(lambda spec: batch_for(spec, 257), model.input)
-    stock, ours = gradients_of_one_step(model, x, memory_budget=2)
+    stock, ours = gradients_of_one_step(model, x, memory_budget=1000)
     assert worst_error(model.trainable_weights, stock, ours) < LIMITS[policy]
     if family not in ("DenseNet", "ResNet"):
         assert loops_in(planned[-1]) > 0
