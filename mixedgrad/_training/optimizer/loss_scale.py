@@ -30,8 +30,8 @@ from mixedgrad._training.optimizer.sharding.shards import Shards, require_elemen
 from mixedgrad._training.optimizer.update import Update
 
 _OPTIONS = ("name", *OPTIMIZERS_NAMES)
-# A traced step holds these as constants.
-_TRACED_OPTIONS = set(OPTIMIZERS_NAMES) - {"max_consecutive_skips", "master_weights", "shard_state"}
+_CHANGEABLE = set(OPTIMIZERS_NAMES) - {"master_weights", "shard_state"}
+_TRACED_OPTIONS = _CHANGEABLE - {"max_consecutive_skips"}  # A traced step holds these as constants.
 
 
 class _Pending(threading.local):
@@ -133,15 +133,14 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         name: str | None = None,
     ) -> None:
         option_checks.require_plain(inner_optimizer)
-        option_checks.require_scales(initial_scale, min_scale, max_scale)
-        option_checks.require_counts(
-            dynamic_growth_steps=dynamic_growth_steps, hysteresis=hysteresis
+        option_checks.require_valid(
+            {"initial_scale": initial_scale, "min_scale": min_scale, "max_scale": max_scale}
+            | {"dynamic": dynamic, "dynamic_growth_steps": dynamic_growth_steps}
+            | {"hysteresis": hysteresis, "max_consecutive_skips": max_consecutive_skips}
+            | {"spike_factor": spike_factor}
         )
-        if max_consecutive_skips is not None:
-            option_checks.require_counts(max_consecutive_skips=max_consecutive_skips)
-        option_checks.require_spike_factor(spike_factor)
         require(master_weights in (True, False), "be True or False", master_weights=master_weights)
-        require_flags(dynamic=dynamic, shard_state=shard_state)
+        require_flags(shard_state=shard_state)
         if shard_state:
             require_elementwise(inner_optimizer)
 
@@ -170,7 +169,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         return functools.wraps(value)(masters_in_step(self)(value))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _TRACED_OPTIONS and vars(self).get("_forwards"):
+        if name in _CHANGEABLE and vars(self).get("_forwards"):
             self._note_change(name, value)
         if not name.startswith("_") and belongs_to_inner(self, name):
             setattr(self.inner_optimizer, name, value)
@@ -181,8 +180,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def _note_change(self, name: str, value: Any) -> None:
         """An attached model traces its step again. Nobody does that for other traces."""
-        require_flags(dynamic=value if name == "dynamic" else None)
-        if value == getattr(self, name):
+        present = {each: getattr(self, each) for each in _CHANGEABLE}
+        option_checks.require_valid(present | {name: value})
+        if name not in _TRACED_OPTIONS or value == present[name]:
             return
         self._revision += 1
         if self._own_traces:
@@ -224,7 +224,6 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             self.inner_optimizer.loss_scale_factor = factor
 
     def _set_spike_factor(self, factor: float | None) -> None:
-        option_checks.require_spike_factor(factor)
         keras_internals.set_untracked(self, "spike_factor", factor and float(factor))
         if factor is None or self._spikes is not None:
             return

@@ -129,3 +129,20 @@ def test_a_change_that_a_custom_loops_trace_misses_gets_a_warning():
     step()
     with pytest.warns(UserWarning, match="that trace keeps the old value"):
         optimizer.spike_factor = 10
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    {
+        **{"hysteresis": -3, "dynamic_growth_steps": 0.5, "max_consecutive_skips": 0},
+        **{"min_scale": 1e9, "max_scale": 0.5, "initial_scale": -1},
+        **{"spike_factor": 1, "dynamic": "false"},
+    }.items(),
+)
+def test_an_option_that_is_set_later_is_refused_as_in_the_constructor(name, value):
+    with pytest.raises(ValueError, match="must be") as at_first:
+        mg.LossScaleOptimizer(keras.optimizers.SGD(), **{name: value})
+    before = getattr(optimizer := mg.LossScaleOptimizer(keras.optimizers.SGD()), name)
+    with pytest.raises(ValueError, match="must be") as later:
+        setattr(optimizer, name, value)
+    assert (str(later.value), getattr(optimizer, name)) == (str(at_first.value), before)
