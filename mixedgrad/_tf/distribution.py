@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import keras
@@ -15,6 +15,7 @@ from mixedgrad._tf.private import private
 _lib = private(
     "tensorflow.python.distribute.distribute_lib",
     *("ReplicaContextBase._merge_call", "StrategyExtendedV2.update"),
+    "StrategyExtendedV2._replica_ctx_all_reduce",
     *("UpdateContext", "get_update_replica_id"),
 )
 _values = private("tensorflow.python.distribute.values_util", "get_current_replica_id_as_int")
@@ -102,3 +103,23 @@ def on_own_copies(context: tf.distribute.ReplicaContext, update: Callable[[], _R
         stack.enter_context(_local_updates)
         # The base class only changes this thread's mode, and waits for no other replica.
         return _lib.ReplicaContextBase._merge_call(context, lambda _: update(), (), {})
+
+
+class WaitsForReplicasError(Exception):
+    """Raised in place of an exchange between replicas."""
+
+
+@contextlib.contextmanager
+def refusing_to_wait() -> Iterator[None]:
+    """On GPUs, and on several workers, TensorFlow would put a collective op into any function."""
+
+    def refuse(*_: Any, **__: Any) -> None:
+        raise WaitsForReplicasError("it waits for the other replicas")
+
+    context = tf.distribute.get_replica_context()
+    with (
+        keras_internals.shadowed(context, "merge_call", refuse),
+        keras_internals.shadowed(context, "all_gather", refuse),
+        keras_internals.shadowed(context.strategy.extended, "_replica_ctx_all_reduce", refuse),
+    ):
+        yield

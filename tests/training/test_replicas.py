@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.python.distribute import tpu_values
+from tensorflow.python.distribute import mirrored_strategy, tpu_values
 from tensorflow.python.eager import context
 from tensorflow.python.ops import nccl_ops
 
@@ -204,7 +204,9 @@ def test_a_compiled_replica_with_a_bad_loss_and_finite_gradients_is_skipped(stra
     assert values(w.value.values) == [0.5, 0.5]
 
 
-def test_a_model_that_synchronizes_its_replicas_trains_without_xla(strategy):
+@pytest.mark.parametrize("on_gpus", [False, True])
+def test_a_model_that_synchronizes_its_replicas_trains_without_xla(strategy, monkeypatch, on_gpus):
+    monkeypatch.setattr(mirrored_strategy, "_is_gpu_device", lambda _: on_gpus)
     with strategy.scope():
         norm = keras.layers.BatchNormalization(synchronized=True)
         model = keras.Sequential([keras.Input((64,)), norm, keras.layers.Dense(10)])

@@ -13,7 +13,7 @@ import tensorflow as tf
 from mixedgrad._notices import warn_once
 from mixedgrad._pieces import permission
 from mixedgrad._tape import tape_options
-from mixedgrad._tf import graphs, keras_internals
+from mixedgrad._tf import distribution, graphs, keras_internals
 from mixedgrad._training.joining import joined_step
 from mixedgrad._training.optimizer import wrapping
 
@@ -34,14 +34,13 @@ def _compiled(passes: Callable[[Any], Any], data: Any) -> Any:
         lambda data: tape_options.planned(lambda: passes(data)), jit_compile=True, autograph=False
     )
     try:
-        return planned(data)
-    except RuntimeError as error:
-        if "merge_call" not in str(error):
-            raise
-    warn_once(
-        "This model's forward pass waits for the other replicas, as synchronized batch norm "
-        "does, so it trains without XLA."
-    )
+        with distribution.refusing_to_wait():
+            return planned(data)
+    except distribution.WaitsForReplicasError:
+        warn_once(
+            "This model's forward pass waits for the other replicas, as synchronized batch norm "
+            "does, so it trains without XLA."
+        )
     return passes(data)
 
 
