@@ -124,13 +124,9 @@ class Penalty(Wrapper):
         **kwargs: Any,
     ) -> Any:
         kwargs |= call_options or {}
-        if keras_internals.in_symbolic_scope() or not training:
-            in_a_step = rebinding.OUR_TAPE.on_this_thread.value
-            if training is None and in_a_step and not keras_internals.in_symbolic_scope():
-                warn_once(
-                    f"The penalty '{self.name}' adds nothing, because it isn't told that this is "
-                    "training. Give the model's call() a `training` argument."
-                )
+        # A model whose `call` has no `training` argument tells its layers nothing.
+        is_training = rebinding.OUR_TAPE.on_this_thread.value if training is None else training
+        if keras_internals.in_symbolic_scope() or not is_training:
             self._mean.in_training_trace = False
             return self._call_layer(inputs, args, training, mask, kwargs)
         call = RecordedCall.of(

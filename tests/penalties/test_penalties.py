@@ -365,3 +365,19 @@ def test_only_integer_inputs_is_an_error_with_the_remedy():
 def test_wrong_arguments_are_refused_in_the_constructor(cls, option):
     with pytest.raises(ValueError, match=f"Received: {next(iter(option))}="):
         cls(**({"layer": layers.Dense(1)} | option))
+
+
+def test_a_penalty_acts_in_fit_though_the_model_tells_it_nothing():
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            linear = keras.layers.Dense(1, kernel_initializer="ones")
+            self.penalty = mg.layers.GradientPenalty(linear, 1.0)
+
+        def call(self, x):
+            return self.penalty(x)
+
+    model, x = mg.attach(Model()), np.zeros([2, 9], "float32")
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    assert model.fit(x, x[:, :1], verbose=0).history["loss"] == [pytest.approx((3 - 1) ** 2)]
+    assert model.evaluate(x, x[:, :1], verbose=0, return_dict=True)["loss"] == 0
