@@ -57,3 +57,16 @@ def _merge_repeats(slices: tf.IndexedSlices) -> tf.IndexedSlices:
 def all_finite(values: Iterable[Any]) -> bool:
     """Of eager tensors, arrays and `None`s. It uses NumPy, which no tape records."""
     return all(each is None or np.isfinite(np.asarray(each)).all() for each in values)
+
+
+def saturated(master: Any, dtype: Any) -> tf.Tensor:
+    """A float32 master copy's value in a half dtype, with no overflow."""
+    largest = float(tf.as_dtype(dtype).max)
+    return tf.cast(tf.clip_by_value(master, -largest, largest), dtype)
+
+
+def fresh_master(variable: Any, master: Any) -> tf.Tensor:
+    """Its value, but the variable's wherever that was changed behind its back, as by a load."""
+    current = tf.convert_to_tensor(variable)
+    is_fresh = tf.equal(saturated(master, variable.dtype), current)
+    return tf.where(is_fresh, master, tf.cast(current, tf.float32))

@@ -32,6 +32,7 @@ _trainer = private("keras.src.backend.tensorflow.trainer", "_collective_all_redu
 _base_trainer = private("keras.src.trainers.trainer", "model_supports_jit")
 _saveable = private("keras.src.saving.keras_saveable", "KerasSaveable")
 _state = private("keras.src.backend.common.global_state", "GLOBAL_STATE_TRACKER")
+_config = private("keras.src.backend.config", "_FLOATX")
 _names = private("keras.src.backend.common.name_scope", "name_scope")
 
 require_attribute(_names.name_scope, "caller")
@@ -50,6 +51,7 @@ _ADAMS_SLOTS = "_momentums", "_velocities", "_velocity_hats"
 _ADAMS_NAMES = {*_ADAMS_SLOTS, "_get_variable_index"}
 
 BACKUP_NAME = os.path.basename(keras.callbacks.BackupAndRestore("folder")._weights_path)
+FLOAT64_BY_DEFAULT = Patch(_config, "_FLOATX", lambda _: "float64")
 Saveable = _saveable.KerasSaveable
 reduces_across_workers = _trainer._collective_all_reduce_multi_worker
 supports_jit = _base_trainer.model_supports_jit

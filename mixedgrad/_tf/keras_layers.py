@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from mixedgrad._scoped import Scoped
 from mixedgrad._tf import keras_internals
@@ -16,11 +17,16 @@ from mixedgrad._tf.private import private, require_attribute
 _scopes = private("keras.src.backend.common.stateless_scope", "get_stateless_scope")
 _saving = private("keras.src.saving.saving_lib", "_serialize_model_as_json")
 _legacy = private("keras.src.legacy.saving.legacy_h5_format", "save_model_to_hdf5")
+_images = private(
+    "keras.src.layers.preprocessing.image_preprocessing.base_image_preprocessing_layer",
+    "BaseImagePreprocessingLayer",
+)
 _TfFunction = private(
     "tensorflow.python.eager.polymorphic_function.polymorphic_function", "Function._clone"
 ).Function
 
-private("keras", "Model._compute_loss")
+private("keras", "Layer._post_build", "Model._compute_loss")
+require_attribute(keras.layers.Normalization, "_broadcast_shape", "_build_input_shape")
 require_attribute(keras.Layer, "_dtype_policy", "_layers", "_seed_generators")
 require_attribute(keras.Layer, "_non_trainable_variables", "_trainable_variables")
 require_attribute(keras.DTypePolicy, "_compute_dtype")
@@ -56,6 +62,51 @@ def own_variables(layer: keras.Layer) -> tuple[list[Any], list[Any], list[Any]]:
     """Those that were made trainable, those that weren't, and the states of its seed generators."""
     seeds = [generator.state for generator in layer._seed_generators]
     return list(layer._trainable_variables), list(layer._non_trainable_variables), seeds
+
+
+def metrics_within(model: keras.Model) -> list[keras.Metric]:
+    """With those of the models inside it, which `model.metrics` leaves out."""
+    models = (each for each in keras_internals.all_layers(model) if isinstance(each, keras.Model))
+    return list({id(metric): metric for each in models for metric in each.metrics}.values())
+
+
+def is_augmentation(layer: keras.Layer) -> bool:
+    return isinstance(layer, _images.BaseImagePreprocessingLayer)
+
+
+def classes_in_keras_hub(layer: keras.Layer) -> list[str]:
+    """The names of its class and bases that are keras-hub's, most of which it doesn't export."""
+    return [cls.__name__ for cls in type(layer).__mro__ if cls.__module__.startswith("keras_hub.")]
+
+
+def twin(layer: keras.Layer, **attributes: Any) -> keras.Layer:
+    """A shallow copy with its class's own `call`. Other threads may be calling the layer itself."""
+    other = object.__new__(type(layer))
+    vars(other).update(vars(layer), **attributes)
+    del vars(other)["call"]
+    return other
+
+
+def reading_its_variables(layer: keras.layers.Normalization) -> keras.layers.Normalization:
+    mean, variance = (
+        keras.ops.reshape(keras.ops.cast(each, layer.compute_dtype), layer._broadcast_shape)
+        for each in (layer.adapt_mean, layer.adapt_variance)
+    )
+    return twin(layer, mean=mean, variance=variance)
+
+
+def make_constants_again(layer: keras.layers.Normalization) -> None:
+    """From the mean and the variance that it was given, if any. It then has no variables."""
+    if layer.input_mean is not None:
+        with tf.init_scope():
+            keras.layers.Normalization.build(layer, layer._build_input_shape)
+
+
+def widen_input(model: keras.Sequential) -> None:
+    """Without a `keras.Input`, it casts its inputs to the first layer's compute dtype."""
+    first, model.autocast = model._layers[0], False
+    if isinstance(first, keras.layers.InputLayer) and first.dtype in ("float16", "bfloat16"):
+        first._dtype = first.output._dtype = "float32"
 
 
 def compiled_loss(

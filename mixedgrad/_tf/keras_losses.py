@@ -18,7 +18,7 @@ _loss = private(
     "squeeze_or_expand_to_same_rank",
 )
 _compiled = private("keras.src.trainers.compile_utils", "CompileLoss")
-require_attribute(_compiled.CompileLoss, "_flat_losses", "_metrics")
+require_attribute(_compiled.CompileLoss, "_dtype", "_flat_losses", "_metrics", "_user_loss")
 require_attribute(
     keras.Model, "_compile_loss", "_compute_loss", "_loss_tracker", "_losses_override"
 )
@@ -115,3 +115,13 @@ def activity_is_a_mean() -> bool:
         layer = keras.layers.ActivityRegularization(l1=1.0, dtype="float32", name="probe")
         layer(tf.ones([2, 1]))
         return float(layer.losses[0]) == 1
+
+
+def compute_in_float64(model: keras.Model) -> None:
+    """A loss that was made without a dtype has float32, and casts the labels to that."""
+    if (compiled := getattr(model, "_compile_loss", None)) is None:
+        return
+    built = [each.loss for each in compiled._flat_losses or ()]
+    for loss in (compiled, *built, *keras.tree.flatten(compiled._user_loss)):
+        if isinstance(loss, keras.losses.Loss) and loss.dtype == "float32":
+            loss._dtype = "float64"

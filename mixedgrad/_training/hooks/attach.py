@@ -8,38 +8,19 @@ from typing import Any, TypeVar
 
 import keras
 
+from mixedgrad._float32_parts import choosing
 from mixedgrad._memory.checkpoints import takeover
 from mixedgrad._tape import tape_options
-from mixedgrad._tf import keras_internals, private, runtime
+from mixedgrad._tf import keras_internals, own_methods, private, runtime
 from mixedgrad._tf.patches import Patch
-from mixedgrad._tf.runtime import unconverted
 from mixedgrad._training.hooks import compile_hooks, model_hooks, rebinding
 from mixedgrad._training.optimizer import wrapping
 
 _Model = TypeVar("_Model", bound=keras.Model)
 
 
-class _Hooked:
-    """One model's method, wrapped."""
-
-    def __init__(self, model: keras.Model, name: str) -> None:
-        self._model, self._name = model, name
-        own = vars(model).get(name)  # Someone else may have given this one model a method.
-        self._own: Any = own._own if isinstance(own, _Hooked) else own
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """The method as it would be without us. `inspect.signature` looks here too."""
-        cls = type(self._model)
-        return self._own or getattr(cls, self._name).__get__(self._model, cls)
-
-    @unconverted
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return model_hooks.HOOKS[self._name](self.__wrapped__, self._model, *args, **kwargs)
-
-
 def _is_attached(model: keras.Model) -> bool:
-    return isinstance(vars(model).get("compile"), _Hooked)
+    return own_methods.hook_of(model, "compile") is not None
 
 
 def _forget_functions(model: keras.Model) -> None:
@@ -69,8 +50,9 @@ def attach(model: _Model, **options: Any) -> _Model:
             f"attach needs a keras.Model. Received: {type(model).__name__}. For a custom loop, "
             "use mixedgrad.GradientTape or mixedgrad.install()."
         )
-    for name in model_hooks.HOOKS:
-        keras_internals.set_untracked(model, name, _Hooked(model, name))
+    for name, hook in model_hooks.HOOKS.items():
+        own_methods.wrap(model, name, hook)
+    choosing.apply_to(model)
     compile_hooks.set_tape_options(model, options)
     wrapping.bring_optimizer(model)
     _forget_functions(model)

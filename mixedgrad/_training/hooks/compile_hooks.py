@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from mixedgrad._float32_parts import choosing
 from mixedgrad._memory import choice
 from mixedgrad._memory.checkpoints import takeover
 from mixedgrad._notices import warn_once
@@ -37,6 +38,7 @@ def on_compile(original: Method, model: keras.Model, /, *args: Any, **kwargs: An
     if model.train_function is None:
         step.drop_ledger(model)
     bring_optimizer(model)
+    choosing.apply_to(model)
     return result
 
 
@@ -51,6 +53,7 @@ def set_tape_options(model: keras.Model, options: tape_options.TapeOptions) -> N
 def on_make_function(
     original: Method, model: keras.Model, step_function: step.StepFunction
 ) -> step.StepFunction:
+    choosing.apply_to(model)
     make = functools.partial(_make_function, original, model, step_function)
     if step_function != model.train_step:
         return make()
@@ -135,6 +138,8 @@ def _with_options(
 
 def on_make_predict_function(original: Method, model: keras.Model, force: bool = False) -> Any:
     is_made = model.predict_function is not None and not force
+    if not is_made:
+        choosing.apply_to(model)
     if is_made or not _needs_shapes(model, training=False):
         return original(force)
 

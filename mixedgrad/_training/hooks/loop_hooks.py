@@ -4,6 +4,7 @@ from typing import Any
 
 import keras
 
+from mixedgrad._float32_parts import choosing
 from mixedgrad._memory.checkpoints import takeover
 from mixedgrad._tf import distribution
 from mixedgrad._tf.patches import Method
@@ -37,21 +38,21 @@ def on_reset_metrics(original: Method, model: keras.Model, /, *args: Any, **kwar
 
 def on_train_on_batch(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
     """Returns what Keras's does. A dictionary still answers for the guard's own logs."""
-    with step.WITHHELD.set({}) as withheld, takeover.WITHOUT_A_TAPE.here():
-        result = original(*args, **kwargs)
+    with step.WITHHELD.set({}) as withheld:
+        result = with_checkpoints(original, model, *args, **kwargs)
     if isinstance(result, dict) and withheld:
         return WithExtras(result, {name: float(value) for name, value in withheld.items()})
     return result
 
 
 def with_checkpoints(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-    with takeover.WITHOUT_A_TAPE.here():
+    with takeover.WITHOUT_A_TAPE.here(), choosing.for_its_data(model):
         return original(*args, **kwargs)
 
 
 def with_callbacks(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-    with averages.swapping_masters(model), takeover.WITHOUT_A_TAPE.here():
-        return original(*args, **kwargs)
+    with averages.swapping_masters(model):
+        return with_checkpoints(original, model, *args, **kwargs)
 
 
 def on_fit(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,8 +8,9 @@ import tensorflow as tf
 
 from mixedgrad._scoped import Scoped
 from mixedgrad._tape import tape_options
-from mixedgrad._tf import graphs, keras_internals
+from mixedgrad._tf import graphs, half_draws, keras_internals
 from mixedgrad._tf.distribution import read
+from mixedgrad._tf.keras_layers import metrics_within
 from mixedgrad._tf.runtime import converted, unconverted
 from mixedgrad._training.guard import guard, logs
 from mixedgrad._training.guard.ledger import Ledger
@@ -42,17 +43,11 @@ def _lasting_ledger(model: keras.Model) -> Ledger:
     return ledger
 
 
-def _metrics(model: keras.Model) -> list[keras.Metric]:
-    """With those of the models inside it, which `model.metrics` leaves out."""
-    found = (metric for each in wrapping.models_within(model) for metric in each.metrics)
-    return list({id(metric): metric for metric in found}.values())
-
-
 def _logs_by_name(model: keras.Model) -> bool:
     """Whether each of its logs is known to be the result of the one metric of that name."""
     methods = (getattr(model, name) for name in ("compute_metrics", "get_metrics_result"))
     is_stock = all(getattr(each, "__module__", "").startswith("keras.src.") for each in methods)
-    return is_stock and len(_metrics(model)) == len({each.name for each in model.metrics})
+    return is_stock and len(metrics_within(model)) == len({each.name for each in model.metrics})
 
 
 def _tallies(model: keras.Model) -> list[AnyTally]:
@@ -79,11 +74,11 @@ def _guarded(model: keras.Model, ledger: Ledger, step: Callable[[], Any]) -> Any
     watch = guard.Guard(
         ledger,
         held=lambda: _tallies(model),
-        metrics=lambda: [variable for each in _metrics(model) for variable in each.variables],
+        metrics=lambda: [variable for each in metrics_within(model) for variable in each.variables],
         standard=standard,
     )
     is_ours = standard and isinstance(model.optimizer, LossScaleOptimizer)
-    renamed = [] if standard and _logs_by_name(model) else _metrics(model)
+    renamed = [] if standard and _logs_by_name(model) else metrics_within(model)
     with (
         guard.watching(watch, plain_optimizers=not is_ours),
         logs.tracing_results(renamed) as origins,
@@ -100,7 +95,9 @@ def _guarded(model: keras.Model, ledger: Ledger, step: Callable[[], Any]) -> Any
         return reported
     # Until a step counts, the metrics are empty. Then the batch's own values stand, as on stock.
     restored = skipped & (read(ledger.measured) > 0)
-    reported = logs.without_the_step(reported, restored, _metrics(model), origins, watch.journal)
+    reported = logs.without_the_step(
+        reported, restored, metrics_within(model), origins, watch.journal
+    )
     ours = {name: each for name, each in _own_logs(model, ledger).items() if name not in reported}
     ledger.logged = tuple(ours)
     return reported | ours
@@ -116,6 +113,7 @@ def on_our_tape(model: keras.Model, step: StepFunction) -> StepFunction:
         run = step if body is None else converted(body)
         with (
             rebinding.OUR_TAPE.here(),
+            half_draws.EXACT_DROPOUT.here(),
             missing_gradients.explained(model),
             inventory.noting_writes(model),
         ):

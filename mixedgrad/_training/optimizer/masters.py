@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mixedgrad._dtypes import HALF
+from mixedgrad._dtypes import HALF, fresh_master, saturated
 from mixedgrad._tf import keras_internals
 from mixedgrad._training.gradients import is_overwritten
 
@@ -21,19 +21,15 @@ def needs_master(variable: Any) -> bool:
 def create(variable: Any, inner: keras.optimizers.Optimizer) -> keras.Variable:
     """A master that `inner` will treat as it would the variable: same name, path and constraint."""
     with tf.init_scope():
+        # A variable that was made in this trace has no value yet. `in_step` then finds the change.
+        value = tf.cast(variable, tf.float32)
         master = keras.Variable(
-            tf.cast(variable, tf.float32),
+            value if value.shape == variable.shape else tf.zeros(variable.shape),
             trainable=False,
             name=variable.name.replace("/", "_").partition(":")[0],
         )
     keras_internals.stand_in_for(inner, master, variable)
     return master
-
-
-def _in_dtype_of(variable: Any, master: keras.Variable) -> tf.Tensor:
-    dtype = tf.as_dtype(variable.dtype)
-    largest = float(dtype.max)
-    return tf.cast(tf.clip_by_value(master, -largest, largest), dtype)
 
 
 def or_selves(
@@ -54,9 +50,7 @@ def in_step(
     updated = or_selves(masters, inner, variables)
     pairs = [pair for pair in zip(variables, updated, strict=True) if pair[0] is not pair[1]]
     for variable, master in pairs:
-        current = tf.convert_to_tensor(variable)
-        fresh = tf.equal(_in_dtype_of(variable, master), current)
-        master.assign(tf.where(fresh, master, tf.cast(current, tf.float32)))
+        master.assign(fresh_master(variable, master))
     yield updated
     for variable, master in pairs:
-        variable.assign(_in_dtype_of(variable, master))
+        variable.assign(saturated(master, variable.dtype))
