@@ -64,6 +64,6 @@ def test_keras_own_traced_step_holds_few_patches():
     model.fit(np.ones((2, 2)), np.ones((2, 1)), verbose=0)
     assert during == before | {
         *("GradientTape", "variable_accessed", "PossibleTapeGradientTypes"),
-        *("__call__", "_call_flat", "_apply_op_helper", "_dropout"),
+        *("__call__", "_call_flat", "_apply_op_helper", "_dropout", "next", "skip"),
     }
     assert in_force() <= before

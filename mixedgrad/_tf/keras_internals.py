@@ -124,8 +124,10 @@ def shadowed(owner: Any, name: str, value: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        object.__delattr__(owner, name)
-        vars(owner).update(own)
+        if own:  # In one move, since a callback's thread may be reading it.
+            vars(owner).update(own)
+        else:
+            object.__delattr__(owner, name)
 
 
 def defining_class(cls: type, name: str) -> type:

@@ -40,6 +40,7 @@ class Access(NamedTuple):
     written: Sequence[tf.Tensor]
     effects: frozenset[str]
     draws: frozenset[str]
+    is_call: bool = False
 
 
 def _effects(op_type: str, name: str | None) -> frozenset[str]:
@@ -86,7 +87,7 @@ def _of_call(function: Any, inputs: Sequence[Any]) -> Access:
         if isinstance(each, tf.Tensor) and each.dtype == tf.resource
     }
     written = [each for index, each in handles.items() if index not in read_only]
-    return Access(list(handles.values()), written, effects, draws)
+    return Access(list(handles.values()), written, effects, draws, is_call=True)
 
 
 _listeners: list[Callable[[Access], None]] = []

@@ -147,6 +147,27 @@ def on_each_op(listener: Callable[[str, Any, Any, Any, bool], None]) -> Iterator
         _context.context().remove_op_callback(callback)
 
 
+@contextlib.contextmanager
+def on_each_eager_op(listener: Callable[[Any, Any], None]) -> Iterator[None]:
+    """Shows `listener` the inputs and outputs, on the slow path too, which tells no callback."""
+    thread = threading.get_ident()
+
+    def wrap(original: Callable[..., None]) -> Callable[..., None]:
+        def record_gradient(op_type: str, inputs: Any, attrs: Any, outputs: Any) -> None:
+            original(op_type, inputs, attrs, outputs)
+            if threading.get_ident() == thread:
+                listener(inputs, outputs or ())
+
+        return record_gradient
+
+    with (
+        on_each_op(lambda _, inputs, __, outputs, ___: listener(inputs, outputs or ())),
+        patch_slow_path_test(lambda _: lambda: True),
+        patch_slow_path(wrap),
+    ):
+        yield
+
+
 def eager_attr(op_type: str, attrs: Sequence[Any], name: str) -> Any:
     """Reads an attribute from an eager op's flat list of names and values, as a graph op would."""
     value = dict(zip(attrs[::2], attrs[1::2], strict=True)).get(name)

@@ -15,12 +15,13 @@ import tensorflow as tf
 
 from mixedgrad._scoped import Scoped
 from mixedgrad._tape import gradient_tape
-from mixedgrad._tf import graphs, keras_internals, resources, xla
+from mixedgrad._tf import generators, graphs, keras_internals, resources, xla
 from mixedgrad._tf.distribution import read, write
 from mixedgrad._tf.patches import Patch, held
 from mixedgrad._tf.runtime import unconverted
 from mixedgrad._training import gradients, replicas
 from mixedgrad._training.guard import journal
+from mixedgrad._training.guard.gradient_sums import GradientSums
 from mixedgrad._training.guard.ledger import BAD_LOSS, HEALTHY, Cause, Fault, Ledger, code_if
 from mixedgrad._training.guard.rollback import Rollback, Updates
 from mixedgrad._training.guard.scale_use import ScaleUse, Scaling
@@ -47,6 +48,7 @@ class Guard:
         ledger: The model's.
         held: Gives the tallies of the optimizers that the model holds.
         metrics: Gives the metrics' variables, which may be inf or NaN in a good step.
+        seeds: Gives the states of the model's generators, which a called function may draw from.
         standard: Whether the step is Keras's own.
     """
 
@@ -55,6 +57,7 @@ class Guard:
         ledger: Ledger,
         held: Callable[[], list[AnyTally]],
         metrics: Callable[[], list[Any]],
+        seeds: Callable[[], list[Any]],
         *,
         standard: bool,
     ) -> None:
@@ -65,7 +68,9 @@ class Guard:
         # What only the last `apply` wrote, and so a bad step didn't. `None` after later checks.
         self._conditional: set[int] | None = None
         self._updates, self._in_update = Updates(set(), []), False
-        self.scale_use = ScaleUse()
+        self.scale_use, self._sums = ScaleUse(), GradientSums(self.journal)
+        self._seeds = seeds
+        self._drawn_from: list[Any] = []
         write(ledger.cause, HEALTHY)
 
     def _find(self, code: tf.Tensor) -> None:
@@ -83,6 +88,7 @@ class Guard:
             return
         pairs = [(source, found) for source, found in call.pairs if hasattr(source, "trainable")]
         self._taped.update({journal.key(v): found for v, found in pairs if hasattr(v, "handle")})
+        self._sums.add(found for _, found in pairs)
         for loss in call.targets if pairs and not call.cotangents else ():
             # A float16 loss may overflow when it is scaled, and still give good gradients.
             if loss.dtype == tf.float16:
@@ -228,6 +234,13 @@ class Guard:
                 flag = code_if(suspect & (taped < 1e3 * scale), 1, read(self._ledger.clipped))
                 write(self._ledger.clipped, flag)
 
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        """Finds the seeds and the sums of gradients, which a skip doesn't always restore."""
+        sums = contextlib.nullcontext() if self._standard else self._sums.following()
+        with generators.listening(self._drawn_from.append), sums:
+            yield
+
     def finish(self) -> tf.Tensor:
         """Returns whether the step is skipped, having taken it back if so."""
         with self.journal.paused():
@@ -242,8 +255,11 @@ class Guard:
         used = [each for each in ours if id(each.optimizer) in ledger.used]
         ledger.counting = used or ours or [ledger.spare]
         skipped = xla.shared(read(ledger.cause) != HEALTHY)
-        backups, metrics = self.journal.backups, self._metrics()
-        rollback = Rollback(ledger, backups, self._updates, metrics, self._standard)
+        rollback = Rollback(
+            *(ledger, self.journal.backups, self._updates, self._metrics(), self._standard),
+            seeds=lambda: journal.keys([*self._seeds(), *self._drawn_from]),
+            sums=set() if self._standard else self._sums.keys(),
+        )
         rollback.finish(skipped, self._never_restored() | (self._conditional or set()))
         return skipped
 
@@ -280,6 +296,7 @@ def watching(guard: Guard, *, plain_optimizers: bool) -> Iterator[None]:
     with (
         CURRENT.set(guard),
         journal.writing_to(guard.journal),
+        guard.following(),
         gradient_tape.reporting_to(guard.hear_of),
         held(*[Patch(keras.optimizers.Optimizer, "apply", _wrap_plain_apply)] * plain_optimizers),
     ):

@@ -71,6 +71,7 @@ class Journal:
     Attributes:
         backups: By key, in the order of their first writes.
         used: The keys of all the variables that were read or written.
+        written_by_calls: The keys of those that a called function wrote.
         effects: In words, what else the step changes, which can't be restored.
         draws: The types of its random ops whose state is in no variable.
     """
@@ -80,6 +81,7 @@ class Journal:
         self.strategy, self.replica = tf.distribute.get_strategy(), distribution.replica_index()
         self.backups: dict[int, Backup] = {}
         self.used: set[int] = set()
+        self.written_by_calls: set[int] = set()
         self.effects: set[str] = set()
         self.draws: set[str] = set()
         self._recent: dict[int, Backup] = {}
@@ -116,6 +118,7 @@ class Journal:
         if self.is_within_reach():  # A function's writes are heard of when it is called.
             self.effects |= access.effects
             self.draws |= access.draws
+            self.written_by_calls.update(map(key_of, access.written if access.is_call else ()))
             with self.paused():
                 self._note(access.written)
 

@@ -80,7 +80,8 @@ def without_the_step(
     return restored("", logs)
 
 
-def of_the_guard(ledger: Ledger) -> dict[str, tf.Tensor]:
+def of_the_guard(ledger: Ledger, *, is_half: bool) -> dict[str, tf.Tensor]:
+    """A float32 model has a loss scale to log only if the user gave it a wrapper."""
     scales = [tally.scale() for tally in ledger.used.values()] or [tf.ones(())]
     skips = [read(tally.optimizer.skipped_steps) for tally in ledger.counting]
     norms = [read(tally.spikes.last_norm) for tally in ledger.counting if tally.spikes is not None]
@@ -88,6 +89,8 @@ def of_the_guard(ledger: Ledger) -> dict[str, tf.Tensor]:
         "loss_scale": functools.reduce(tf.minimum, scales),
         "skipped_steps": tf.cast(functools.reduce(tf.maximum, skips), tf.float32),
     }
+    if not is_half and ledger.used.keys() <= {id(ledger.spare.optimizer)}:
+        del logs["loss_scale"]
     return logs | ({"gradient_norm": functools.reduce(tf.maximum, norms)} if norms else {})
 
 

@@ -1,7 +1,7 @@
 """Taking a skipped step back, and counting it once, however many optimizers it applied."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -27,13 +27,21 @@ class Updates(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Rollback:
-    """Takes back one step on one replica. `standard` says that the step is Keras's own."""
+    """Takes back one step on one replica.
+
+    Attributes:
+        standard: Whether the step is Keras's own.
+        seeds: Gives the keys of the random generators' states.
+        sums: The keys of the variables that gradients were written to.
+    """
 
     ledger: Ledger
     backups: Backups
     updates: Updates
     metrics: Sequence[Any]
     standard: bool
+    seeds: Callable[[], set[int]]
+    sums: set[int]
 
     def finish(self, skipped: tf.Tensor, left_alone: set[int]) -> None:
         if graphs.under_xla():  # Selects fuse, while a branch would make a GPU wait for the host.
@@ -73,15 +81,10 @@ class Rollback:
         }
 
     def _for_seeds(self) -> Conditions:
-        """A generator's state, Keras's or TensorFlow's, is two or three integers."""
         in_a_row = read(self.ledger.counting[0].optimizer.consecutive_skips)
         start = self.backups.get(journal.key(self.ledger.counting[0].optimizer.consecutive_skips))
         earlier = in_a_row if start is None else start.before
-        return {
-            key: earlier < _SKIPS_BEFORE_NEW_DRAWS
-            for key, backup in self.backups.items()
-            if backup.before.dtype.is_integer and backup.before.shape in ([2], [3])
-        }
+        return dict.fromkeys(self.seeds(), earlier < _SKIPS_BEFORE_NEW_DRAWS)
 
     def _for_sums(self) -> Conditions:
         """Sums of gradients that a step keeps by hand, and has just applied and cleared.
@@ -89,20 +92,18 @@ class Rollback:
         If the optimizer refused them, the fault may lie in an earlier batch's share. Restoring
         them would then bring the same skip back for ever.
         """
-        if self.standard:
+        if not self.sums:
             return {}
         refused = self.ledger.cause_is(lambda cause: cause.optimizer is not None)
         optimizers = [tally.optimizer for tally in self.ledger.used.values()]
         weights = [v for each in optimizers for v in keras_internals.built_variables(each)]
         slots = [v for each in optimizers for v in each.variables]
-        spared = journal.keys([*weights, *slots, *self.metrics]) | self.updates.written
-        shapes = [weight.shape for weight in (*weights, *self.updates.weights)]
+        others = journal.keys([*weights, *self.updates.weights, *slots, *self.metrics])
+        sums = self.sums - others - self.updates.written
         return {
             key: ~(refused & tf.reduce_all(backup.now() == 0))
             for key, backup in self.backups.items()
-            if key not in spared
-            and backup.before.dtype.is_floating
-            and backup.before.shape in shapes
+            if key in sums and backup.before.dtype.is_floating
         }
 
     def _note_if_unexplained(self, skipped: tf.Tensor) -> None:

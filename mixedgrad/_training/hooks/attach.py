@@ -13,14 +13,11 @@ from mixedgrad._memory.checkpoints import takeover
 from mixedgrad._tape import tape_options
 from mixedgrad._tf import keras_internals, own_methods, private, runtime
 from mixedgrad._tf.patches import Patch
-from mixedgrad._training.hooks import compile_hooks, model_hooks, rebinding
+from mixedgrad._training import attachment
+from mixedgrad._training.hooks import model_hooks, rebinding
 from mixedgrad._training.optimizer import wrapping
 
 _Model = TypeVar("_Model", bound=keras.Model)
-
-
-def _is_attached(model: keras.Model) -> bool:
-    return own_methods.hook_of(model, "compile") is not None
 
 
 def _forget_functions(model: keras.Model) -> None:
@@ -30,9 +27,10 @@ def _forget_functions(model: keras.Model) -> None:
 def attach(model: _Model, **options: Any) -> _Model:
     """Makes `model` train on mixedgrad, and returns it.
 
-    Call it before or after `compile`, and again on a model that was loaded. The model's own
-    `train_step` is kept, and its `tf.GradientTape` means ours while it runs. Under a half policy
-    the optimizer is wrapped in `LossScaleOptimizer`, and a step with an inf or NaN is skipped.
+    Call it before or after `compile`. The model's own `train_step` is kept, and its
+    `tf.GradientTape` means ours while it runs. A step with an inf or NaN is skipped, and the
+    model's files hold all of its training. Under a half policy only the activations are rounded,
+    and the optimizer is wrapped in `LossScaleOptimizer`.
 
     Args:
         model: Any Keras model.
@@ -53,7 +51,7 @@ def attach(model: _Model, **options: Any) -> _Model:
     for name, hook in model_hooks.HOOKS.items():
         own_methods.wrap(model, name, hook)
     choosing.apply_to(model)
-    compile_hooks.set_tape_options(model, options)
+    attachment.note_attached(model, options)
     wrapping.bring_optimizer(model)
     _forget_functions(model)
     return model
@@ -68,7 +66,7 @@ def _for_every_model(name: str) -> Callable[[Any], Any]:
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def method(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-            if _is_attached(model):
+            if attachment.is_attached(model):
                 return original(model, *args, **kwargs)
             if name in _RUNS_STEPS and model not in _traced_while_installed:
                 _traced_while_installed.add(model)

@@ -17,6 +17,7 @@ from mixedgrad._tape import tape_options
 from mixedgrad._tf import keras_internals
 from mixedgrad._tf.patches import Method
 from mixedgrad._tf.runtime import converted, unconverted
+from mixedgrad._training import attachment
 from mixedgrad._training.hooks import by_shape, compiled_replicas, step
 from mixedgrad._training.joining import joined_step
 from mixedgrad._training.optimizer.wrapping import bring_optimizer
@@ -36,7 +37,7 @@ def on_compile(original: Method, model: keras.Model, /, *args: Any, **kwargs: An
     if not kwargs.get("auto_scale_loss", True) or hasattr(model, "_mixedgrad_unscaled"):
         model._mixedgrad_unscaled = not kwargs.get("auto_scale_loss", True)
     if model.train_function is None:
-        step.drop_ledger(model)
+        attachment.drop_ledger(model)
     bring_optimizer(model)
     choosing.apply_to(model)
     return result
@@ -44,10 +45,6 @@ def on_compile(original: Method, model: keras.Model, /, *args: Any, **kwargs: An
 
 def _on_several_workers(model: keras.Model) -> bool:
     return keras_internals.reduces_across_workers(model.distribute_strategy)
-
-
-def set_tape_options(model: keras.Model, options: tape_options.TapeOptions) -> None:
-    keras_internals.set_untracked(model, "_mixedgrad_options", frozenset(options.items()))
 
 
 def on_make_function(
@@ -83,8 +80,9 @@ def trial_step(
 ) -> Iterator[step.StepFunction]:
     """The training step with other options, to be traced and not run."""
     with (
-        keras_internals.shadowed(model, "_mixedgrad_options", frozenset(options.items())),
-        keras_internals.shadowed(model, "_mixedgrad_ledger", None),
+        keras_internals.shadowed(model, attachment.OPTIONS, frozenset(options.items())),
+        keras_internals.shadowed(model, attachment.LEDGER, None),
+        attachment.lending_a_wrapper(model),
     ):
         yield _with_options(model, _train_step(model), around)
 
@@ -108,7 +106,7 @@ def _make_function(
 
 
 def options_of(model: keras.Model) -> tape_options.TapeOptions:
-    return tape_options.installed | dict(getattr(model, "_mixedgrad_options", ()))
+    return tape_options.installed | attachment.own_options(model)
 
 
 def _needs_shapes(model: keras.Model, *, training: bool) -> bool:
@@ -127,7 +125,7 @@ def _with_options(
 ) -> step.StepFunction:
     def run(data: Any) -> Any:
         with (
-            tape_options.by_default(dict(getattr(model, "_mixedgrad_options", ()))),
+            tape_options.by_default(attachment.own_options(model)),
             takeover.WITHOUT_A_TAPE.here(),
             around(),
         ):
@@ -167,7 +165,7 @@ def on_make_train_function(original: Method, model: keras.Model, force: bool = F
     before = getattr(model, "optimizer", None)
     bring_optimizer(model)
     result = original(force or getattr(model, "optimizer", None) is not before)
-    if step.ledger_of(model) is None:
+    if attachment.ledger_of(model) is None:
         warn_once(
             f"{type(model).__name__} makes its own train_function, so attach can neither guard its "
             "step nor give it mixedgrad's tape. Override train_step instead, or call "

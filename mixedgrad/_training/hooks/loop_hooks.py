@@ -8,6 +8,7 @@ from mixedgrad._float32_parts import choosing
 from mixedgrad._memory.checkpoints import takeover
 from mixedgrad._tf import distribution
 from mixedgrad._tf.patches import Method
+from mixedgrad._training import attachment
 from mixedgrad._training.guard import logs
 from mixedgrad._training.hooks import averages, step
 from mixedgrad._training.optimizer.forwarding import WithExtras
@@ -16,7 +17,7 @@ from mixedgrad._training.resuming import gaps
 
 def on_get_metrics_result_or_logs(original: Method, model: keras.Model, last: Any) -> Any:
     """Keras makes an epoch's logs with this, from those of its `last` step."""
-    ledger = step.ledger_of(model)
+    ledger = attachment.ledger_of(model)
     if ledger is None or not ledger.logged:
         return original(last)
     if not isinstance(last, dict) or not last.keys() >= set(ledger.logged):  # From `evaluate`.
@@ -30,7 +31,7 @@ def on_get_metrics_result_or_logs(original: Method, model: keras.Model, last: An
 
 
 def on_reset_metrics(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-    ledger = step.ledger_of(model)
+    ledger = attachment.ledger_of(model)
     if ledger is not None and ledger.counting:
         distribution.write(ledger.measured, 0)
     return original(*args, **kwargs)
@@ -57,7 +58,7 @@ def with_callbacks(original: Method, model: keras.Model, /, *args: Any, **kwargs
 
 def on_fit(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
     gaps.note_possible_load(model)
-    ledger = step.ledger_of(model)
+    ledger = attachment.ledger_of(model)
     if ledger is not None:
         distribution.write(ledger.counted, 0)
     return with_callbacks(original, model, *args, **kwargs)

@@ -8,10 +8,11 @@ import tensorflow as tf
 
 from mixedgrad._scoped import Scoped
 from mixedgrad._tape import tape_options
-from mixedgrad._tf import graphs, half_draws, keras_internals
+from mixedgrad._tf import graphs, half_draws
 from mixedgrad._tf.distribution import read
 from mixedgrad._tf.keras_layers import metrics_within
 from mixedgrad._tf.runtime import converted, unconverted
+from mixedgrad._training import attachment
 from mixedgrad._training.guard import guard, logs
 from mixedgrad._training.guard.ledger import Ledger
 from mixedgrad._training.guard.tallies import AnyTally, KerasTally
@@ -23,24 +24,6 @@ from mixedgrad._training.second_order import fit_step
 
 StepFunction = Callable[[Any], Any]
 _MOST_STEPS_UNSEEN = 100
-
-
-def ledger_of(model: keras.Model) -> Ledger | None:
-    return getattr(model, "_mixedgrad_ledger", None)
-
-
-def drop_ledger(model: keras.Model) -> None:
-    keras_internals.set_untracked(model, "_mixedgrad_ledger", None)
-
-
-def _lasting_ledger(model: keras.Model) -> Ledger:
-    ledger = ledger_of(model)
-    if ledger is None:
-        with tf.init_scope(), model.distribute_strategy.scope():
-            idle = keras.optimizers.SGD(name="idle")
-            ledger = Ledger(tally_of(LossScaleOptimizer(idle, 1, dynamic=False, name="spare")))
-        keras_internals.set_untracked(model, "_mixedgrad_ledger", ledger)
-    return ledger
 
 
 def _logs_by_name(model: keras.Model) -> bool:
@@ -65,7 +48,7 @@ def _own_logs(model: keras.Model, ledger: Ledger) -> dict[str, tf.Tensor]:
     for optimizer in searching:
         found |= optimizer.logs()
     if ledger.used or not searching:
-        found |= logs.of_the_guard(ledger)
+        found |= logs.of_the_guard(ledger, is_half=bool(wrapping.half_dtypes(model)))
     return found
 
 
@@ -75,6 +58,7 @@ def _guarded(model: keras.Model, ledger: Ledger, step: Callable[[], Any]) -> Any
         ledger,
         held=lambda: _tallies(model),
         metrics=lambda: [variable for each in metrics_within(model) for variable in each.variables],
+        seeds=lambda: inventory.seeds_of(model),
         standard=standard,
     )
     is_ours = standard and isinstance(model.optimizer, LossScaleOptimizer)
@@ -105,7 +89,7 @@ def _guarded(model: keras.Model, ledger: Ledger, step: Callable[[], Any]) -> Any
 
 def on_our_tape(model: keras.Model, step: StepFunction) -> StepFunction:
     """A step that is a `tf.function` is traced anew, since its old traces use the stock tape."""
-    ledger = _lasting_ledger(model)
+    ledger = attachment.lasting_ledger(model)
     ledger.used, ledger.counting, ledger.logged = {}, [], ()
     body = graphs.undecorated(model, "train_step")
 
@@ -117,9 +101,7 @@ def on_our_tape(model: keras.Model, step: StepFunction) -> StepFunction:
             missing_gradients.explained(model),
             inventory.noting_writes(model),
         ):
-            if wrapping.is_guarded(model) or fit_step.optimizers_of(model):
-                return _guarded(model, ledger, lambda: run(data))
-            return run(data)
+            return _guarded(model, ledger, lambda: run(data))
 
     @unconverted
     def train_step(data: Any) -> Any:
@@ -134,7 +116,7 @@ WITHHELD = Scoped[Any](None)
 
 def kept_current(model: keras.Model, make_function: Callable[[], StepFunction]) -> StepFunction:
     """The train function, made again whenever an option of an optimizer has changed."""
-    ledger, function = _lasting_ledger(model), make_function()
+    ledger, function = attachment.lasting_ledger(model), make_function()
     traced: list[tuple[Any, int]] = []
 
     def current(iterator: Any) -> Any:
@@ -142,7 +124,8 @@ def kept_current(model: keras.Model, make_function: Callable[[], StepFunction]) 
         if any(revision_of(optimizer) != revision for optimizer, revision in traced):
             function = make_function()
         try:
-            return function(iterator)
+            with attachment.lending_a_wrapper(model):
+                return function(iterator)
         finally:
             traced[:] = [
                 (each.optimizer, revision_of(each.optimizer)) for each in ledger.used.values()
@@ -153,7 +136,7 @@ def kept_current(model: keras.Model, make_function: Callable[[], StepFunction]) 
 
 def with_reports(model: keras.Model, train_function: StepFunction) -> StepFunction:
     """Warns and raises about skips. In `fit` it waits for the device only now and then."""
-    ledger, safe_steps = _lasting_ledger(model), 0
+    ledger, safe_steps = attachment.lasting_ledger(model), 0
 
     def checked(iterator: Any) -> Any:
         nonlocal safe_steps

@@ -1,4 +1,4 @@
-"""Which of a model's optimizers get wrapped in ours, and whether its step is guarded."""
+"""Which of a model's optimizers get wrapped in ours."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -61,12 +61,6 @@ def _has_declined(model: keras.Model) -> bool:
         and _was_left_plain(model)
         and model.optimizer is keras_internals.compiled_optimizer(model)
     )
-
-
-def is_guarded(model: keras.Model) -> bool:
-    if any(isinstance(each, LossScaleOptimizer) for each in optimizers_within(model)):
-        return True
-    return bool(half_dtypes(model)) and not _has_declined(model)
 
 
 def _in_place_of_keras_wrapper(old: keras.optimizers.LossScaleOptimizer) -> LossScaleOptimizer:

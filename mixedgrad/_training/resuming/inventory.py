@@ -84,3 +84,7 @@ def noting_writes(model: keras.Model) -> contextlib.AbstractContextManager[None]
 
 def has_lora(layer: keras.Layer) -> bool:
     return bool(getattr(layer, "lora_enabled", False))
+
+
+def seeds_of(model: keras.Model) -> list[Any]:
+    return [item.variable for item in variables_of(model).values() if item.is_seed]

@@ -10,6 +10,7 @@ from tensorflow.python import pywrap_tfe
 
 import mixedgrad as mg
 from mixedgrad._training.guard import journal
+from tests.support import values
 from tests.training import steps
 from tests.training.models import assert_same, batches, fit, poisoned, skipping
 from tests.training.steps import built, everything
@@ -173,7 +174,9 @@ def test_state_that_is_spoiled_after_the_update_takes_the_update_back(mode):
 class RootOfBias(steps.Supervised):
     def loss_on(self, x, y):
         bias = self.network.layers[-1].bias
-        return super().loss_on(x, y) + tf.reduce_sum(tf.sqrt((bias + 9) * (1 + x[-1, 0])))
+        return super().loss_on(x, y) + tf.reduce_sum(
+            tf.sqrt(tf.exp(bias - tf.stop_gradient(bias)) + x[-1, 0])
+        )
 
 
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
@@ -218,20 +221,78 @@ def test_skips_that_are_not_in_a_row_never_add_up_to_the_limit():
         assert fit(model, [BAD, CLEAN[0]] * 120)["skipped_steps"] == [120]
 
 
-@pytest.mark.parametrize("source", ["seeds", "random"])
+@pytest.mark.parametrize("source", ["seeds", "random", "outside", "traced"])
 def test_a_draw_that_spoils_the_step_is_not_repeated_for_ever(source):
     class Unlucky(steps.Diffusion):
         def draw(self):
             if source == "seeds":
                 return keras.random.uniform((), seed=self.seeds)
-            return self.random.uniform(())
+            if source == "outside":
+                return keras.random.uniform((), seed=outside)
+            return traced(self) if source == "traced" else self.random.uniform(())
 
         def loss_on(self, x, y):
             return steps.mean_square(self.denoiser(x)) / tf.abs(self.draw() - unlucky)
 
-    unlucky = built(Unlucky, "mixed_bfloat16").draw()
+    model, outside = mg.attach(built(Unlucky, "float32")), keras.random.SeedGenerator(0)
+    traced = tf.function(lambda each: each.random.uniform(()), autograph=False)
+    traced.get_concrete_function(model)
+    unlucky = built(Unlucky, "float32").draw()
+    outside.state.assign([0, 0])
     with skipping("the loss"):
-        assert fit(mg.attach(built(Unlucky, "mixed_bfloat16")), CLEAN * 8)["skipped_steps"] == [21]
+        assert fit(model, CLEAN * 8)["skipped_steps"] == [21]
+
+
+@pytest.mark.quick
+@every_mode
+def test_a_float32_model_is_guarded_and_a_counter_is_no_seed(mode):
+    class Counts(keras.Layer):
+        def build(self, shape):
+            self.seen = self.add_weight([3], "zeros", "int32", trainable=False)
+
+        def call(self, x):
+            self.seen.assign_add([1, 1, 1])
+            return x
+
+    model = mg.attach(keras.Sequential([keras.Input((1,)), Counts(), keras.layers.Dense(1)]))
+    model.compile(optimizer := keras.optimizers.Adam(), "mse", **mode)
+    model.fit(np.ones(1), np.ones(1), verbose=0)
+    before = values([*model.variables, *optimizer.variables])
+    with skipping("the loss"):
+        history = model.fit(np.ones(30), np.full(30, np.nan), 1, verbose=0).history
+    assert_same(values([*model.variables, *optimizer.variables]), before)
+    assert (list(history), history["skipped_steps"]) == (["loss", "skipped_steps"], [30])
+    assert model.optimizer is optimizer
+
+
+@every_mode
+def test_only_a_sum_of_gradients_stays_cleared(mode):
+    """Its first batch leaves sums that are finite, and too large to square."""
+
+    class Model(steps.Accumulation):
+        def __init__(self):
+            super().__init__()
+            self.sums = [tf.Variable(tf.reshape(each, [1, -1]), False) for each in self.sums]
+            self.like_a_bias = tf.Variable(tf.ones(10), trainable=False)
+
+        def update(self, x, y):
+            loss, gradients = self.scaled_gradients(x, y)
+            for each, gradient in zip(self.sums, gradients, strict=True):
+                each.assign_add(tf.reshape(gradient, [1, -1]) * (1 + tf.abs(x[-1, 0])))
+            tf.cond(self.count.assign_add(1) % 2 == 0, self.apply_sums, lambda: None)
+            return loss
+
+        def apply_sums(self):
+            pairs = zip(self.sums, self.trainable_weights, strict=True)
+            self.optimizer.apply([tf.reshape(s, w.shape) for s, w in pairs], self.trainable_weights)
+            for each in (*self.sums, self.like_a_bias):
+                each.assign(tf.zeros_like(each))
+
+    model = mg.attach(built(Model, "float32", **mode))
+    with skipping("gradient"):
+        assert fit(model, [poisoned(CLEAN[0], 1e25), CLEAN[1]])["skipped_steps"] == [1]
+    assert [float(tf.norm(each)) for each in model.sums] == [0] * 4
+    assert_same([model.like_a_bias], [np.ones(10)])
 
 
 def _insert(model, x):

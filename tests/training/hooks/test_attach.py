@@ -43,6 +43,7 @@ def test_float32_fit_gives_the_stock_weights_and_logs_without_the_stock_tape(mod
     expected = train(classifier(dropout=0.25))
     monkeypatch.setattr(pywrap_tfe, "TFE_Py_TapeSetNew", None)
     ours = train(mg.attach(classifier(dropout=0.25)))
+    assert ours[1].pop("skipped_steps") == [0, 0]
     assert list(ours[1]) == list(expected[1])
     assert_close(ours, expected, rtol=1e-4, atol=1e-5)
     assert tf.GradientTape is STOCK_TAPE
