@@ -34,7 +34,7 @@ class Record:
         # If it is set to a list: every eager op with all its values, watched or not.
         self.every_node: list[Node] | None = None
         self.marks: list[Mark] = []
-        # To a tape, as to TensorFlow's, an assignment ends a path. A function's derivative is refused.
+        # To a tape, as to TensorFlow's, an assignment ends a path. A transform refuses such a path.
         self.is_of_a_function = False
         self.declined: set[tuple[int, int]] = set()  # (output, input) keys with a `None` adjoint.
         self.tracked: set[int] = set()

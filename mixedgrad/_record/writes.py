@@ -23,7 +23,7 @@ _KEEP_CONSTANTS = (
     keras.layers.SpectralNormalization,
 )
 
-# For each key that depends on a source: the type of an assignment on the way, or "" if there is none.
+# For each key that depends on a source: the type of an assignment on the way, or else "".
 _Paths = dict[int, str]
 
 

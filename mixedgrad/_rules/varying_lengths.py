@@ -60,7 +60,7 @@ def _from_the_end(node: Node) -> Iterable[int]:
 def _run_ahead(node: Node) -> Iterable[int]:
     """Such a result is one position too long."""
     is_ahead = node.attr("exclusive") and not node.attr("reverse")
-    return _listed(node, 1) if is_ahead and CUT_TO_LENGTH not in node.op.name else ()
+    return _listed(node, 1) if is_ahead and CUT_TO_LENGTH not in node.outputs[0].name else ()
 
 
 # The ops that XLA itself computes wrongly, each with the axes that mustn't depend on the data.

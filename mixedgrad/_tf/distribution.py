@@ -44,6 +44,11 @@ def local_component(variable: Any) -> tf.Variable:
     return stored._get_on_device_or_primary() if has_local_copy(stored) else stored
 
 
+def copies_of(variable: Any) -> list[tf.Variable]:
+    stored = _stored(variable)
+    return list(stored.values) if has_local_copy(stored) else [stored]
+
+
 def replica_index() -> int:
     """Among this process's replicas: the one that is running, or whose copy is being updated."""
     index = _values.get_current_replica_id_as_int()

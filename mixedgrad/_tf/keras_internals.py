@@ -2,11 +2,11 @@
 
 import contextlib
 import inspect
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from mixedgrad._tf.patches import Patch, Wrap
 from mixedgrad._tf.private import private, require_attribute
@@ -45,12 +45,10 @@ require_attribute(
     "_accumulated_gradients",
     *("_iterations", "_learning_rate", "_model_variables_moving_average", "_trainable_variables"),
 )
-require_attribute(keras.callbacks.BackupAndRestore, "_weights_path")
 
 _ADAMS_SLOTS = "_momentums", "_velocities", "_velocity_hats"
 _ADAMS_NAMES = {*_ADAMS_SLOTS, "_get_variable_index"}
 
-BACKUP_NAME = os.path.basename(keras.callbacks.BackupAndRestore("folder")._weights_path)
 FLOAT64_BY_DEFAULT = Patch(_config, "_FLOATX", lambda _: "float64")
 Saveable = _saveable.KerasSaveable
 reduces_across_workers = _trainer._collective_all_reduce_multi_worker
@@ -146,6 +144,10 @@ def replace_optimizer(model: keras.Model, optimizer: keras.optimizers.Optimizer)
     model._compile_config.config["optimizer"] = optimizer
 
 
+def patch_assign(wrap: Wrap) -> Patch:
+    return Patch(defining_class(keras.Variable, "assign"), "assign", wrap)
+
+
 def build_from_batch(model: keras.Model, batch: Any) -> None:
     model._symbolic_build(data_batch=batch)
 
@@ -153,6 +155,13 @@ def build_from_batch(model: keras.Model, batch: Any) -> None:
 def raw_iterations(optimizer: keras.optimizers.Optimizer) -> keras.Variable:
     """The count of `apply` calls; `.iterations` divides it by the accumulation steps."""
     return optimizer._iterations
+
+
+def fixed_rate(optimizer: keras.optimizers.Optimizer) -> float | None:
+    """`None` for a schedule."""
+    rate = vars(optimizer).get("_learning_rate")
+    with tf.init_scope():
+        return float(rate.numpy()) if isinstance(rate, keras.Variable) else None
 
 
 def accumulator(optimizer: keras.optimizers.Optimizer, variable: Any) -> keras.Variable:
@@ -245,3 +254,25 @@ def with_sublayers_replaced(layer: keras.Layer, replace: Callable[[Any], Any]) -
         if not (name.startswith("_self_") or callable(getattr(type(layer), name, None))):
             set_untracked(copy, name, None if name.endswith("_function") else replaced(value))
     return copy
+
+
+def decay_exclusions(
+    optimizer: keras.optimizers.Optimizer, variables: Any
+) -> tuple[Any, list[Any]]:
+    """The pattern of names that it leaves out of weight decay, and those of the variables."""
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    keys = getattr(optimizer, "_exclude_from_weight_decay", ())
+    return pattern and pattern.pattern, [v for v in variables if variable_key(optimizer, v) in keys]
+
+
+def exclude_from_decay(optimizer: Any, pattern: str | None, variables: list[Any]) -> None:
+    """Also once it is built, when Keras's own method refuses."""
+    with shadowed(optimizer, "built", False):
+        keras.optimizers.Optimizer.exclude_from_weight_decay(
+            optimizer, variables, pattern and [pattern]
+        )
+    decisions = vars(optimizer).get("_weight_decay_by_var_key")  # Newer versions decide in `build`.
+    for each in built_variables(optimizer) if decisions else ():
+        decisions[variable_key(optimizer, each)] = not optimizer._is_excluded_from_weight_decay(
+            each
+        )

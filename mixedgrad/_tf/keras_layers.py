@@ -15,8 +15,6 @@ from mixedgrad._tf.patches import Patch
 from mixedgrad._tf.private import private, require_attribute
 
 _scopes = private("keras.src.backend.common.stateless_scope", "get_stateless_scope")
-_saving = private("keras.src.saving.saving_lib", "_serialize_model_as_json")
-_legacy = private("keras.src.legacy.saving.legacy_h5_format", "save_model_to_hdf5")
 _images = private(
     "keras.src.layers.preprocessing.image_preprocessing.base_image_preprocessing_layer",
     "BaseImagePreprocessingLayer",
@@ -34,8 +32,6 @@ require_attribute(keras.dtype_policies.DTypePolicyMap, "_default_policy", "_poli
 require_attribute(_TfFunction, "_descriptor_cache")
 
 patch_layer_calls = functools.partial(Patch, keras.Layer, "__call__")
-patch_legacy_saving = functools.partial(Patch, _legacy, "save_model_to_hdf5")
-patch_saved_config = functools.partial(Patch, _saving, "_serialize_model_as_json")
 
 
 def set_policy(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
@@ -52,6 +48,19 @@ def widened(policy: Any) -> Any:
     elif policy.compute_dtype in ("float16", "bfloat16"):
         wide._compute_dtype = "float32"
     return wide
+
+
+def has_policy_map(layer: keras.Layer) -> bool:
+    return isinstance(layer.dtype_policy, keras.dtype_policies.DTypePolicyMap)
+
+
+def policy_name(layer: keras.Layer) -> str:
+    """Of its own policy, where it has a map of them. A map's config erases a quantized one's."""
+    own = layer.dtype_policy[layer.path or ""] if has_policy_map(layer) else layer.dtype_policy
+    if own.name is not None and not own.name.endswith("_from_None"):
+        return own.name
+    mixed = "" if own.compute_dtype == own.variable_dtype else "mixed_"
+    return f"{own.get_config()['mode']}_from_{mixed}{own.compute_dtype}"
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
@@ -165,3 +174,13 @@ def forget_traces(layer: keras.Layer) -> None:
     for member in (each for cls in type(layer).__mro__ for each in vars(cls).values()):
         if isinstance(member, _TfFunction):
             member._descriptor_cache.pop(layer, None)
+
+
+def refresh_constants(model: keras.Layer) -> None:
+    """`Normalization` and its like keep copies of their variables, and so does each trace."""
+    layers = list(keras_internals.all_layers(model))
+    keepers = [each for each in layers if hasattr(each, "finalize_state") and each.weights]
+    for each in keepers:
+        each.finalize_state()
+    for each in layers if keepers else ():
+        forget_traces(each)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from mixedgrad._scoped import Scoped
 from mixedgrad._tf import graphs, op_defs, runtime
 from mixedgrad._tf.patches import Patch, held
 from mixedgrad._tf.private import private
@@ -54,6 +55,11 @@ def _draws(op_type: str) -> frozenset[str]:
     return frozenset({op_type} if _FRESH_DRAW.fullmatch(op_type) else ())
 
 
+def keeps_random_state(op_type: str) -> bool:
+    """In the op itself, or in a variable, as a generator does."""
+    return bool(_draws(op_type)) or op_type in ("AssignVariableOp", "RngReadAndSkip")
+
+
 @functools.cache
 def _resource_arguments(op_type: str) -> dict[int, str]:
     arguments = getattr(op_defs.definition(op_type), "input_arg", ())
@@ -91,10 +97,16 @@ def _of_call(function: Any, inputs: Sequence[Any]) -> Access:
 
 
 _listeners: list[Callable[[Access], None]] = []
+_is_unheard = Scoped(False)
+
+
+def unheard() -> contextlib.AbstractContextManager[bool]:
+    """For an access by a listener itself."""
+    return _is_unheard.set(True)
 
 
 def _tell(access: Access) -> None:
-    for listener in dict.fromkeys(_listeners.copy()):
+    for listener in () if _is_unheard.value else dict.fromkeys(_listeners.copy()):
         listener(access)
 
 

@@ -285,7 +285,7 @@ def built(cls, policy, optimizer=None, **options):
 def everything(model):
     """The value of each variable that a skipped step must leave alone."""
     found = [*model.variables, *model.metrics_variables]
-    for value in vars(model).values():
+    for _, value in sorted(vars(model).items()):
         if isinstance(value, keras.optimizers.Optimizer):
             found += getattr(value, "inner_optimizer", value).variables
         members = value if isinstance(value, list) else [getattr(value, "state", value)]

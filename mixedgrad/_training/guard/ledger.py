@@ -71,6 +71,11 @@ class Ledger:
         self._codes = {Cause(Fault.NONE): HEALTHY, Cause(Fault.LOSS): BAD_LOSS}
         self._warnings: set[str] = set()
 
+    @property
+    def variables(self) -> list[Any]:
+        own = self.cause, self.unexplained, self.measured, self.counted, self.clipped
+        return [*own, *self.spare.variables]
+
     def warn_once(self, message: str) -> None:
         """Once for each model, because the next one's skip is news again."""
         if message not in self._warnings:

@@ -558,6 +558,10 @@ def masters_in_step(optimizer: LossScaleOptimizer) -> Iterator[None]:
         yield
 
 
+def masters_of(optimizer: keras.optimizers.Optimizer) -> masters.Masters:
+    return optimizer._master_of if isinstance(optimizer, LossScaleOptimizer) else {}
+
+
 def is_sharded(optimizer: Any) -> bool:
     return isinstance(optimizer, LossScaleOptimizer) and optimizer._shards is not None
 

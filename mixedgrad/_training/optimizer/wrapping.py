@@ -10,6 +10,8 @@ from mixedgrad._tf import keras_internals
 from mixedgrad._training.optimizer import part_counts
 from mixedgrad._training.optimizer.loss_scale import LossScaleOptimizer, bypass_inner_overrides
 
+_DECLINED, _FIRST_RATE = "_mixedgrad_unscaled", "_mixedgrad_first_rate"
+
 
 def _members(value: Any) -> Any:
     if isinstance(value, dict):
@@ -48,12 +50,26 @@ def _was_left_plain(model: keras.Model) -> bool:
     return is_plain and model.dtype_policy.name == "mixed_float16"
 
 
-def _has_declined(model: keras.Model) -> bool:
+def first_rate(optimizer: Optimizer, known: float | None = None) -> float | None:
+    """Its rate when we first saw it, by which a resumed run is told from a new stage."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    if known is not None or _FIRST_RATE not in vars(inner):
+        keras_internals.set_untracked(
+            inner, _FIRST_RATE, known or keras_internals.fixed_rate(inner)
+        )
+    return vars(inner)[_FIRST_RATE]
+
+
+def note_declined(model: keras.Model, *, declined: bool) -> None:
+    keras_internals.set_untracked(model, _DECLINED, declined)
+
+
+def has_declined(model: keras.Model) -> bool:
     """Whether it was compiled with `auto_scale_loss=False`, of which Keras keeps no record.
 
     A plain optimizer shows that only if Keras's own `compile` put it there.
     """
-    if getattr(model, "_mixedgrad_unscaled", False):
+    if vars(model).get(_DECLINED):
         return True
     is_keras_own = type(model).compile is keras.Model.compile
     return (
@@ -82,7 +98,7 @@ def _replacement_for(model: keras.Model) -> LossScaleOptimizer | None:
         return None
     held = {id(each) for each in vars(model).values() if isinstance(each, Optimizer)}
     dtypes = half_dtypes(model)
-    if _has_declined(model) or _was_left_plain(model) or not dtypes or len(held) > 1:
+    if has_declined(model) or _was_left_plain(model) or not dtypes or len(held) > 1:
         return None
     if old.loss_scale_factor is not None:
         return LossScaleOptimizer(old, old.loss_scale_factor, dynamic=False, name=old.name)
@@ -103,6 +119,8 @@ def bring_optimizer(model: keras.Model) -> None:
     optimizer = getattr(model, "optimizer", None)
     if isinstance(optimizer, Optimizer):
         part_counts.of(optimizer)  # Before any loading.
+    for each in optimizers_within(model):
+        first_rate(each)
     # Also after loading, when nothing else shows that ours stands in for Keras's wrapper.
     if isinstance(optimizer, LossScaleOptimizer) and model.dtype_policy.name == "mixed_float16":
         bypass_inner_overrides(optimizer)

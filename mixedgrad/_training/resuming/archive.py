@@ -1,37 +1,56 @@
-"""The file that `save_state` writes: NumPy's `.npz`, with a description in JSON as one member.
+"""JSON with arrays in it, as one file: NumPy's `.npz`, with a description as one member.
 
-Format 1's description has `format` and `format_version`, a list of each array's dtype, and the
-`contents`, in which `{"array": i}` stands for the member named i.
+The description has `format` and `format_version`, a list of each array's dtype, and the `contents`,
+in which `{"array": i}` stands for the member named i.
 """
 
-import contextlib
+import io
 import json
-import os
-import pathlib
-import uuid
+import struct
 import zipfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable
 from typing import IO, Any
 
+import h5py
 import numpy as np
 import tensorflow as tf
 
-_FORMAT, _VERSION = "mixedgrad state", 1
+_FORMAT, _VERSION = "mixedgrad state", 2
+_DAMAGE = (zipfile.BadZipFile, EOFError, LookupError, OSError, RuntimeError, ValueError)
+
+
+def without_arrays(contents: Any) -> tuple[Any, list[Any]]:
+    """What JSON can hold, with a number in place of each other value. And those values."""
+    arrays: list[Any] = []
+
+    def numbered(array: Any) -> dict[str, int]:
+        arrays.append(array)
+        return {"array": len(arrays) - 1}
+
+    return json.loads(json.dumps(contents, default=numbered)), arrays
+
+
+def with_arrays(plain: Any, array_at: Callable[[int], Any]) -> Any:
+    return json.loads(
+        json.dumps(plain),
+        object_hook=lambda x: array_at(x["array"]) if x.keys() == {"array"} else x,
+    )
 
 
 def write(file: IO[bytes], contents: Any) -> None:
     """`contents` is what JSON can hold, and arrays."""
-    arrays: list[np.ndarray] = []
-
-    def numbered(array: Any) -> dict[str, int]:
-        arrays.append(np.asarray(array))
-        return {"array": len(arrays) - 1}
-
-    plain = json.loads(json.dumps(contents, default=numbered))
-    dtypes = [each.dtype.name for each in arrays]  # NumPy saves a bfloat16 as two untyped bytes.
+    plain, arrays = without_arrays(contents)
+    members: dict[str, Any] = {str(i): np.asarray(each) for i, each in enumerate(arrays)}
+    # NumPy saves a bfloat16 as two untyped bytes.
+    dtypes = [each.dtype.name for each in members.values()]
     head = {"format": _FORMAT, "format_version": _VERSION, "dtypes": dtypes, "contents": plain}
-    members: dict[str, Any] = {str(index): each for index, each in enumerate(arrays)}
     np.savez(file, description=json.dumps(head).encode(), **members)
+
+
+def as_bytes(contents: Any) -> bytes:
+    write(packed := io.BytesIO(), contents)
+    return packed.getvalue()
 
 
 def _not_ours(name: Any, problem: str) -> ValueError:
@@ -41,22 +60,28 @@ def _not_ours(name: Any, problem: str) -> ValueError:
     )
 
 
+def _member(members: zipfile.ZipFile, name: str) -> np.ndarray:
+    """NumPy reads only as much as a header says, and so may never reach the checksum."""
+    return np.load(io.BytesIO(members.read(f"{name}.npy")))
+
+
+def _typed(array: np.ndarray, dtype: str) -> np.ndarray:
+    return array.view(tf.as_dtype(dtype).as_numpy_dtype) if array.dtype.kind == "V" else array
+
+
 def read(file: IO[bytes], name: Any) -> Any:
     """The contents, all of whose checksums have passed."""
     try:
-        with np.lib.npyio.NpzFile(file) as members:
-            head = json.loads(members["description"].item()) if "description" in members else {}
+        with zipfile.ZipFile(file) as members:
+            is_described = "description.npy" in members.namelist()
+            head = json.loads(_member(members, "description").item()) if is_described else {}
             is_ours = isinstance(head, dict) and head.get("format") == _FORMAT
             if is_ours and head["format_version"] <= _VERSION:
-                arrays = [
-                    members[str(index)].view(tf.as_dtype(dtype).as_numpy_dtype)
-                    for index, dtype in enumerate(head["dtypes"])
-                ]
-                return json.loads(
-                    json.dumps(head["contents"]),
-                    object_hook=lambda x: arrays[x["array"]] if x.keys() == {"array"} else x,
+                dtypes = head["dtypes"]
+                return with_arrays(
+                    head["contents"], lambda i: _typed(_member(members, str(i)), dtypes[i])
                 )
-    except (zipfile.BadZipFile, EOFError, LookupError, OSError, RuntimeError, ValueError) as error:
+    except (*_DAMAGE, struct.error, zlib.error) as error:
         raise _not_ours(name, f"is cut off, damaged or of another kind ({error})") from error
     if not is_ours:
         raise _not_ours(name, "is an archive of another kind")
@@ -66,15 +91,10 @@ def read(file: IO[bytes], name: Any) -> Any:
     )
 
 
-@contextlib.contextmanager
-def replacing(path: pathlib.Path) -> Iterator[pathlib.Path]:
-    """Yields a draft's path. Only a whole draft takes the place of `path`."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
-    try:
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def add_to(file: h5py.Group, name: str, contents: Any) -> None:
+    """As one dataset beside Keras's own groups, which Keras passes over."""
+    file[name] = np.frombuffer(as_bytes(contents), np.uint8)
+
+
+def within(file: h5py.Group, name: str) -> Any:
+    return read(io.BytesIO(file[name][()]), f"the entry {name}") if name in file else None

@@ -1,102 +1,72 @@
-"""Hooks on Keras's ways to save and load, which make them exact or say that they aren't."""
+"""Hooks on a model's own ways to save and load. What Keras's files hold is in `_saving/`."""
 
+import base64
 import collections
-import contextlib
 import io
-import pathlib
-import tempfile
+import urllib.parse
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import h5py
 import keras
 import numpy as np
 import tensorflow as tf
 
-from mixedgrad._notices import warn_once
-from mixedgrad._tf import keras_internals
 from mixedgrad._tf.patches import Method
-from mixedgrad._training.optimizer import saved_state, wrapping
+from mixedgrad._training import attachment
+from mixedgrad._training.optimizer import wrapping
 from mixedgrad._training.optimizer.loss_scale import is_sharded
 from mixedgrad._training.optimizer.sharding import whole_state
-from mixedgrad._training.resuming import archive, gaps, inventory, state
+from mixedgrad._training.resuming import archive, drafts, gaps, unlisted
 
-# A backup has this beside Keras's own groups: an archive of what those leave out or merge.
-_REST = "mixedgrad_state"
-_PLAIN_SAVE = {"overwrite": True}.items()
+_UNLISTED = "mixedgrad_unlisted"  # Its name in a checkpoint and in a state tree.
 
 
-def _is_backup(filepath: Any) -> bool:
-    return pathlib.PurePath(str(filepath)).name == keras_internals.BACKUP_NAME
+def on_save(original: Method, _: keras.Model, /, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keras empties the old file first, and a kill or a full disk would then leave neither."""
+    given = {name: each for name, each in kwargs.items() if each is not None}
+    is_plain = not args and given.items() <= {"overwrite": True}.items()
+    if not (is_plain and str(filepath).endswith((".keras", ".h5"))):
+        return original(filepath, *args, **kwargs)
+    with drafts.replacing(str(filepath)) as draft:
+        return original(str(draft), **kwargs)
 
 
-def _warn_of_merging(model: keras.Model) -> None:
-    has_lora = any(map(inventory.has_lora, keras_internals.all_layers(model)))
-    if has_lora and any(map(gaps.has_stepped, wrapping.optimizers_within(model))):
-        warn_once(
-            "Keras's files merge LoRA's adapters into the kernels. That is right for inference, "
-            f"but training can't go on from one. {gaps.REMEDY}"
-        )
+class _InACheckpoint(tf.train.experimental.PythonState):
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+
+    def serialize(self) -> str:
+        return base64.b64encode(archive.as_bytes(unlisted.values_of(self._model))).decode()
+
+    def deserialize(self, string_value: str) -> None:
+        packed = io.BytesIO(base64.b64decode(string_value))
+        unlisted.assign(self._model, archive.read(packed, "a checkpoint's entry"))
 
 
-def on_save(
-    original: Method, model: keras.Model, /, filepath: Any, *args: Any, **kwargs: Any
+def on_trackable_children(
+    original: Method, model: keras.Model, save_type: str = "checkpoint", **kwargs: Any
 ) -> Any:
-    is_one_file = str(filepath).endswith((".keras", ".h5")) and kwargs.items() <= _PLAIN_SAVE
-    if is_one_file and not args and any(map(is_sharded, wrapping.optimizers_within(model))):
-        # Keras has opened the file by the time that it waits for the other workers' shares.
-        with _draft_of(str(filepath)) as draft:
-            result = original(str(draft))
-    else:
-        result = original(filepath, *args, **kwargs)
-    _warn_of_merging(model)
-    return result
+    """`tf.train.Checkpoint`'s route. Before a first step, a stock checkpoint must match it all."""
+    children = original(save_type, **kwargs)
+    if save_type != "checkpoint" or attachment.ledger_of(model) is None:
+        return children
+    return {**children, _UNLISTED: on_lookup_dependency(original, model, _UNLISTED)}
 
 
-@contextlib.contextmanager
-def _draft_of(filepath: str) -> Iterator[pathlib.Path]:
-    if "://" not in filepath:
-        with archive.replacing(pathlib.Path(filepath)) as draft:
-            yield draft
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        yield (draft := pathlib.Path(folder, pathlib.PurePath(filepath).name))
-        tf.io.gfile.copy(draft, filepath, overwrite=True)
+def on_lookup_dependency(original: Method, model: keras.Model, name: str, *args: Any) -> Any:
+    if name != _UNLISTED:
+        return original(name, *args)
+    return vars(model).setdefault(f"_{_UNLISTED}", _InACheckpoint(model))
 
 
-def on_save_weights(
-    original: Method, model: keras.Model, /, filepath: Any, *args: Any, **kwargs: Any
-) -> Any:
-    if not _is_backup(filepath) or args or kwargs != {"overwrite": True}:
-        return on_save(original, model, filepath, *args, **kwargs)
-    items = inventory.variables_of(model).items()
-    rest = {k: state.entry_of(v) for k, v in items if v.is_seed or inventory.has_lora(v.layer)}
-    with _draft_of(str(filepath)) as draft:
-        original(filepath=str(draft))
-        if rest:
-            archive.write(packed := io.BytesIO(), rest)
-            with h5py.File(draft, "a") as file:
-                file[_REST] = np.frombuffer(packed.getbuffer(), np.uint8)
-    return None
-
-
-def _rest_in(filepath: Any) -> Mapping[str, Any]:
-    with tf.io.gfile.GFile(str(filepath), "rb") as stream, h5py.File(stream, "r") as file:
-        return archive.read(io.BytesIO(file[_REST][()]), filepath) if _REST in file else {}
-
-
-def on_load_weights(
-    original: Method, model: keras.Model, /, filepath: Any, *args: Any, **kwargs: Any
-) -> Any:
-    result = original(filepath, *args, **kwargs)
-    gaps.note_possible_load(model)
-    if _is_backup(filepath) and (rest := _rest_in(filepath)):
-        # Another model, such as one without LoRA, gets Keras's part. `gaps` warns if it trains on.
-        with contextlib.suppress(state.MismatchError):
-            saved_state.assign(state.variable_assignments(rest, inventory.variables_of(model)))
-            gaps.note_whole(model)
-    return result
+def on_get_state_tree(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+    """Keras passes over a path that it doesn't know, and takes a slash for a level of the tree."""
+    tree = original(*args, **kwargs)
+    values = {urllib.parse.quote(k, safe=""): v for k, v in unlisted.values_of(model).items()}
+    if values:
+        tree["non_trainable_variables"][_UNLISTED] = values
+    return tree
 
 
 def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -139,6 +109,8 @@ def on_set_state_tree(original: Method, model: keras.Model, /, state_tree: Any) 
         inner = getattr(optimizer, "inner_optimizer", optimizer)
         wanted["optimizer_variables"] = inner.variables if has_slots else []
     result = original(saved)
+    ours = state_tree.get("non_trainable_variables", {}).get(_UNLISTED, {})
+    unlisted.assign(model, {urllib.parse.unquote(key): each for key, each in ours.items()})
     gaps.note_possible_load(model)
     missing = [
         v.path for group in saved for v in wanted.get(group, ()) if v.path not in saved[group]
@@ -146,7 +118,7 @@ def on_set_state_tree(original: Method, model: keras.Model, /, state_tree: Any) 
     if missing:
         warnings.warn(
             f"{len(missing)} variables, such as {missing[0]}, weren't loaded, because the saved "
-            f"state has none of that path. Give the layers the names that they had. {gaps.REMEDY}",
+            "state has none of that path. Give the layers the names that they had.",
             stacklevel=2,
         )
     return result

@@ -2,9 +2,8 @@
 
 import os
 import pathlib
-import warnings
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -13,7 +12,7 @@ import tensorflow as tf
 from keras.optimizers import Optimizer
 
 from mixedgrad._checks import require_built
-from mixedgrad._tf import keras_internals
+from mixedgrad._tf import keras_internals, keras_layers
 from mixedgrad._training.guard import journal
 from mixedgrad._training.optimizer import part_counts, saved_state
 from mixedgrad._training.optimizer.loss_scale import (
@@ -21,22 +20,21 @@ from mixedgrad._training.optimizer.loss_scale import (
     assignments_for,
     waiting_for_build,
 )
-from mixedgrad._training.resuming import archive, gaps, inventory
+from mixedgrad._training.resuming import (
+    archive,
+    drafts,
+    gaps,
+    inventory,
+    settings,
+    step_variables,
+    unlisted,
+)
 from mixedgrad._training.resuming.inventory import Item
+from mixedgrad._training.resuming.settings import MismatchError
 
-_SAMPLES = 1024  # Of each frozen weight, to tell one pretrained model from another.
+_SAMPLES = 1024  # Of each frozen weight, in format 1.
 
-Items = Mapping[str, Item]
-
-
-class MismatchError(ValueError):
-    """A file that is whole, but of another model or optimizer."""
-
-    def __init__(self, problem: str, remedy: str = "") -> None:
-        super().__init__(
-            f"load_state needs the model as it was saved. Received: {problem}. Nothing was loaded. "
-            + (remedy or "Build, freeze, attach and compile the model as for the saved run.")
-        )
+Items = dict[str, Item]
 
 
 def _local(path: str | os.PathLike[str], function: str) -> pathlib.Path:
@@ -48,30 +46,23 @@ def _local(path: str | os.PathLike[str], function: str) -> pathlib.Path:
     return pathlib.Path(path)
 
 
-def _fingerprint(variable: Any) -> int:
+def _checksum(variable: Any) -> int:
+    return zlib.crc32(np.asarray(variable.numpy()).reshape(-1).view(np.uint8))  # type: ignore[arg-type]
+
+
+def _checksum_of_samples(variable: Any) -> int:
     flat = tf.reshape(tf.convert_to_tensor(variable), [-1])
     places = np.linspace(0, flat.shape[0] - 1, min(flat.shape[0], _SAMPLES)).astype(np.int64)
-    return zlib.crc32(tf.gather(flat, places).numpy().tobytes())
+    return _checksum(tf.gather(flat, places))
 
 
-def entry_of(item: Item) -> dict[str, Any]:
+def _values(variables: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    return {key: np.asarray(each.numpy()) for key, each in variables.items()}
+
+
+def _entry_of(item: Item) -> dict[str, Any]:
     value = np.asarray(item.variable.numpy())
     return {"path": item.path, "trainable": bool(item.variable.trainable), "value": value}
-
-
-def _kind_of(optimizer: Optimizer) -> str:
-    """All of the type that decides what its variables mean."""
-    name = type(optimizer).__name__
-    if isinstance(optimizer, LossScaleOptimizer):
-        masters = "" if optimizer.master_weights else ", master_weights=False"
-        return f"mixedgrad.LossScaleOptimizer({_kind_of(optimizer.inner_optimizer)}{masters})"
-    inner = getattr(optimizer, "inner_optimizer", None)
-    return name if inner is None else f"Keras's {name}({_kind_of(inner)})"
-
-
-def _keys_of(variables: Iterable[Any], items: Items) -> list[str | None]:
-    by_handle = {journal.key(item.variable): key for key, item in items.items()}
-    return [by_handle.get(journal.key(each)) for each in variables]
 
 
 def _optimizer_entry(optimizer: Optimizer, items: Items) -> dict[str, Any]:
@@ -86,19 +77,22 @@ def _optimizer_entry(optimizer: Optimizer, items: Items) -> dict[str, Any]:
     else:
         saved_state.write(store, saved_state.State({}, optimizer.variables))
     updates = (
-        _keys_of(keras_internals.built_variables(optimizer), items) if optimizer.built else None
+        inventory.keys_of(keras_internals.built_variables(optimizer), items)
+        if optimizer.built
+        else None
     )
-    entry = {"kind": _kind_of(optimizer), "updates": updates, "store": store}
+    entry = {"kind": settings.kind_of(optimizer), "updates": updates, "store": store}
     if (counts := part_counts.of(optimizer)) is not None:
         counts.save_own_variables(entry.setdefault(part_counts.NAME, {}))
     return entry
 
 
 def save_state(model: keras.Model, path: str | os.PathLike[str]) -> None:
-    """Saves all that training changes, and nothing that is frozen.
+    """Saves all that training changes, and only a checksum of each weight that is frozen.
 
-    That is the trainable weights, with LoRA's unmerged; statistics; seeds; and the state of every
-    optimizer that the model holds. The file is replaced only once the new one is whole.
+    That is the trainable weights, with LoRA's unmerged; statistics; seeds; the state of every
+    optimizer that the model holds; and any other variable that an attached model's step has used.
+    The file is replaced only once the new one is whole.
 
     Examples:
         >>> import tempfile
@@ -117,14 +111,19 @@ def save_state(model: keras.Model, path: str | os.PathLike[str]) -> None:
     require_built(model, "save_state")
     items, optimizers = inventory.variables_of(model), inventory.optimizers_of(model)
     updated = (v for each in optimizers.values() for v in keras_internals.built_variables(each))
-    changed = inventory.written(model) | journal.keys(updated)
+    seen = step_variables.of(model)
+    changed = seen.written | journal.keys(updated)
     state = {k: v for k, v in items.items() if v.is_state or journal.key(v.variable) in changed}
     contents = {
-        "variables": {key: entry_of(item) for key, item in state.items()},
-        "frozen": {k: _fingerprint(item.variable) for k, item in items.items() if k not in state},
+        "variables": {key: _entry_of(item) for key, item in state.items()},
+        "checksums": {k: _checksum(item.variable) for k, item in items.items() if k not in state},
+        "settings": settings.of(model),
+        "outside": seen.values(),
+        "metrics": _values(inventory.metric_variables_of(model)),
+        "skips": _values(unlisted.skip_counters(model, create=False)),
         "optimizers": {key: _optimizer_entry(each, items) for key, each in optimizers.items()},
     }
-    with archive.replacing(_local(path, "save_state")) as draft, draft.open("wb") as file:
+    with drafts.replacing(_local(path, "save_state")) as draft, draft.open("wb") as file:
         archive.write(file, contents)
 
 
@@ -148,6 +147,13 @@ def variable_assignments(saved: Mapping[str, Any], items: Items) -> saved_state.
 def _require_same_training(saved: Mapping[str, Any], items: Items) -> None:
     for key, item in items.items():
         was_trained = saved.get(key, {}).get("trainable", False)
+        # A model that isn't attached has no master statistics, and format 1 had no such variable.
+        if (
+            key not in saved
+            and isinstance(item.variable, keras.Variable)
+            and not (item.is_weight or item.is_seed)
+        ):
+            continue
         if item.is_state and key not in saved:
             raise MismatchError(f"a file without {item.path}, which training changes")
         if was_trained != item.variable.trainable:
@@ -157,13 +163,28 @@ def _require_same_training(saved: Mapping[str, Any], items: Items) -> None:
             )
 
 
+def _require_same_frozen_weights(contents: Mapping[str, Any], items: Items) -> None:
+    is_sampled = "checksums" not in contents
+    checksum = _checksum_of_samples if is_sampled else _checksum
+    for key, saved in contents["frozen" if is_sampled else "checksums"].items():
+        if key not in items:
+            raise MismatchError(f"a file of a model with {key}, which this one lacks")
+        if checksum(items[key].variable) != saved:
+            raise MismatchError(
+                f"a model whose frozen {items[key].path} differs from the saved run's",
+                "The file doesn't hold frozen weights: load the same pretrained ones first.",
+            )
+
+
 def _require_same_optimizer(
     key: str, entry: Any, optimizer: Optimizer | None, items: Items
 ) -> None:
     if optimizer is None:
         raise MismatchError(f"a file with the optimizer {key}, which the model lacks")
-    if entry["kind"] != _kind_of(optimizer):
-        raise MismatchError(f"a file of {entry['kind']}, and a model with {_kind_of(optimizer)}")
+    if entry["kind"] != settings.kind_of(optimizer):
+        raise MismatchError(
+            f"a file of {entry['kind']}, and a model with {settings.kind_of(optimizer)}"
+        )
     if not optimizer.built:
         if not items.keys() >= set(entry["updates"] or ()):
             remedy = "Call its build() with the same variables first."
@@ -171,7 +192,7 @@ def _require_same_optimizer(
     elif entry["updates"] is None:
         if gaps.has_stepped(optimizer):
             raise MismatchError(f"a file from before the first step of {key}, which has stepped")
-    elif entry["updates"] != _keys_of(keras_internals.built_variables(optimizer), items):
+    elif entry["updates"] != inventory.keys_of(keras_internals.built_variables(optimizer), items):
         raise MismatchError(f"a file whose optimizer {key} updates other weights")
 
 
@@ -197,7 +218,7 @@ def load_state(model: keras.Model, path: str | os.PathLike[str]) -> None:
     same frozen weights. An optimizer that isn't built yet is built.
 
     Raises:
-        ValueError: If the file is cut off, of another kind, or doesn't fit. No value has changed.
+        ValueError: If the file is damaged, of another kind, or doesn't fit. No value has changed.
     """
     require_built(model, "load_state")
     with _local(path, "load_state").open("rb") as file:
@@ -205,6 +226,7 @@ def load_state(model: keras.Model, path: str | os.PathLike[str]) -> None:
     items, optimizers = inventory.variables_of(model), inventory.optimizers_of(model)
     assignments = variable_assignments(contents["variables"], items)
     _require_same_training(contents["variables"], items)
+    _require_same_frozen_weights(contents, items)
     # A model inside may have been compiled by itself, and never trained.
     entries = {
         key: entry
@@ -213,31 +235,19 @@ def load_state(model: keras.Model, path: str | os.PathLike[str]) -> None:
     }
     for key, entry in entries.items():
         _require_same_optimizer(key, entry, optimizers.get(key), items)
+    if "settings" in contents:
+        settings.require_same(contents["settings"], model)
     changed = journal.keys(variable for variable, _ in assignments)
     for key, entry in entries.items():
         assignments += _optimizer_assignments(model, entry, optimizers[key], items)
     counts = {k: part_counts.read(each.get(part_counts.NAME, {})) for k, each in entries.items()}
-    _warn_of_other_frozen_weights(contents["frozen"], items)
     saved_state.assign(assignments)
     for key, values in counts.items():
         if (held := part_counts.of(optimizers[key])) is not None:
             held.assign(values)
-    inventory.written(model).update(changed)
-    for layer in {item.layer: None for item in items.values()}:
-        getattr(layer, "finalize_state", lambda: None)()  # `Normalization` keeps copies.
+    unlisted.assign_fitting(inventory.metric_variables_of(model), contents.get("metrics", {}))
+    unlisted.assign_fitting(unlisted.skip_counters(model, create=True), contents.get("skips", {}))
+    step_variables.of(model).written.update(changed)
+    step_variables.of(model).assign(contents.get("outside", {}))
+    keras_layers.refresh_constants(model)
     gaps.note_whole(model)
-
-
-def _warn_of_other_frozen_weights(saved: Mapping[str, int], items: Items) -> None:
-    others = [
-        items[key].path if key in items else key
-        for key, fingerprint in saved.items()
-        if key not in items or _fingerprint(items[key].variable) != fingerprint
-    ]
-    if others:
-        warnings.warn(
-            f"{len(others)} frozen weights, such as {others[0]}, are not those of the saved run, "
-            "and the file doesn't hold them. So training won't go on as it would have. Load the "
-            "same pretrained weights before load_state.",
-            stacklevel=3,
-        )

@@ -1,7 +1,10 @@
 """`save_state` and `load_state`."""
 
+import io
+import itertools
 import json
 import pathlib
+import re
 import zipfile
 from unittest import mock
 
@@ -12,6 +15,7 @@ import tensorflow as tf
 from keras import layers
 
 import mixedgrad as mg
+from mixedgrad._training.resuming import archive
 from tests.support import values
 from tests.training import steps
 from tests.training.models import assert_same, compiled, fit
@@ -106,18 +110,103 @@ def test_what_a_step_changes_is_state_though_it_looks_frozen(tmp_path):
     assert_same([*everything(last), last.count], [*everything(model), 4])
 
 
-def test_nothing_frozen_is_saved_and_other_frozen_weights_get_a_warning(tmp_path):
+def test_nothing_frozen_is_saved_and_other_frozen_weights_are_refused(tmp_path):
     model = tuned()
     fit(model, DATA)
     mg.save_state(model, tmp_path / "run")
     with np.load(tmp_path / "run") as members:
         assert {each.shape for each in members.values()}.isdisjoint({(64, 64), (64, 16), (64,)})
     other = tuned()
-    kernel = other.get_layer("frozen").kernel
-    kernel.assign(kernel * 2)
-    with pytest.warns(UserWarning, match="1 frozen weights, such as tuned/frozen/kernel, are not"):
-        mg.load_state(other, tmp_path / "run")
-    assert_same(values(other.trainable_weights), values(model.trainable_weights))
+    other.get_layer("frozen").kernel.value[7, 2].assign(0)
+    assert_refused(other, tmp_path / "run", "frozen tuned/frozen/kernel differs")
+
+
+def test_rows_of_a_frozen_table_are_saved_if_a_callback_changed_them_and_else_refused(tmp_path):
+    def make():
+        table = layers.Embedding(5000, 8, "ones", trainable=False)
+        model = mg.attach(
+            keras.Sequential([keras.Input((1,), dtype="int32"), table, layers.Dense(1)])
+        )
+        model.compile("sgd", "mse", run_eagerly=True)
+        return model
+
+    def change(*_):
+        table = model.layers[0].embeddings
+        table.assign(tf.tensor_scatter_nd_update(table, [[2], [7]], tf.zeros([2, 8])))
+
+    model = make()
+    change()
+    mg.save_state(model, tmp_path / "run")
+    assert_refused(make(), tmp_path / "run", "frozen .*embeddings differs")
+    model, callback = make(), keras.callbacks.LambdaCallback(change)
+    model.fit(np.ones(2), np.ones(2), verbose=0, callbacks=[callback])
+    mg.save_state(model, tmp_path / "run")
+    mg.load_state(other := make(), tmp_path / "run")
+    assert_same(other.get_weights(), model.get_weights())
+
+
+def test_a_stateful_layers_state(tmp_path):
+    make = lambda: keras.Sequential([keras.Input((2, 1), 1), layers.LSTM(3, stateful=True)])
+    model, x = make(), tf.ones([1, 2, 1])
+    other = resumed_beside(model, make, tmp_path / "run", lambda each: each(x))
+    assert_same(values(other.layers[0].states), values(model.layers[0].states))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("run_eagerly", [False, True])
+def test_variables_outside_the_model_that_a_step_reads_or_writes(tmp_path, run_eagerly):
+    def make():
+        weight, total = tf.Variable(1.0), tf.Variable(0.0)
+        noise = keras.random.SeedGenerator(0)
+
+        def loss(y, y_pred):
+            total.assign_add(keras.random.uniform((), seed=noise))
+            return weight * total * keras.ops.mean(y_pred**2)
+
+        model = mg.attach(keras.Sequential([keras.Input((64,)), layers.Dense(1)]))
+        model.compile("sgd", loss, run_eagerly=run_eagerly)
+        return model, weight
+
+    (model, weight), (between, _), (other, _) = make(), make(), make()
+    fit(model, DATA)
+    weight.assign(0.25)
+    mg.save_state(model, tmp_path / "first")
+    mg.load_state(between, tmp_path / "first")
+    mg.save_state(between, tmp_path / "second")
+    mg.load_state(other, tmp_path / "second")
+    assert fit(other, DATA) == fit(model, DATA)
+
+
+def test_a_link_and_a_mode_are_kept_and_a_killed_runs_draft_is_swept(saved, tmp_path):
+    (target := tmp_path / "target").write_bytes(b"old")
+    target.chmod(0o600)
+    (link := tmp_path / "link").symlink_to(target)
+    with (
+        mock.patch("shutil.rmtree"),
+        mock.patch("os.fsync", side_effect=SystemExit),
+        pytest.raises(SystemExit),
+    ):
+        mg.save_state(tuned(), link)
+    assert (len(list(tmp_path.iterdir())), target.read_bytes()) == (3, b"old")
+    mg.save_state(tuned(), link)
+    assert (sorted(tmp_path.iterdir()), link.is_symlink()) == ([link, target], True)
+    assert (target.stat().st_mode & 0o777, target.read_bytes()[:2]) == (0o600, b"PK")
+
+
+def test_any_bit_that_is_flipped_is_refused_or_changes_no_value(seed):
+    contents = {"weights": np.arange(5000, dtype="float32"), "seed": np.array([1, 2])}
+    whole, random = archive.as_bytes(contents), np.random.default_rng(seed)
+    headers = [match.start() + 8 for match in re.finditer(b"\x93NUMPY", whole)]  # Their lengths.
+    places = [*headers, *random.integers(0, 600, 100), *random.integers(-600, 0, 100)]
+    for place, bit in itertools.product(places, range(8)):
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << bit
+        try:
+            found = archive.read(io.BytesIO(damaged), "it")
+        except ValueError:
+            continue
+        assert place not in headers
+        assert_same(tf.nest.flatten(found), tf.nest.flatten(contents))
 
 
 def test_a_layer_that_keeps_copies_of_its_statistics(tmp_path):
@@ -169,9 +258,9 @@ def test_a_file_of_another_kind_changes_nothing(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    head = {"format": "mixedgrad state", "format_version": 2}
+    head = {"format": "mixedgrad state", "format_version": 3}
     np.savez(tmp_path / "new.npz", description=json.dumps(head).encode())
-    assert_refused(tuned(), tmp_path / "new.npz", "of format 2. Upgrade")
+    assert_refused(tuned(), tmp_path / "new.npz", "of format 3. Upgrade")
 
 
 def changed(change):
@@ -192,6 +281,7 @@ def changed(change):
         ),
         (lambda: tuned(optimizer="rmsprop"), "and a model with .*RMSprop"),
         (lambda: tuned(optimizer=Adam(amsgrad=True)), "other options"),
+        (lambda: changed(lambda m: setattr(m.layers[1], "lora_alpha", 16)), "'lora_alpha': 16"),
         (
             lambda: changed(lambda m: setattr(m.get_layer("frozen"), "trainable", True)),
             "without tuned/frozen/kernel, which training changes",
@@ -236,13 +326,14 @@ def test_a_remote_path_is_refused_and_not_taken_for_a_folder(tmp_path, monkeypat
     assert not list(tmp_path.iterdir())
 
 
-def test_a_file_of_the_first_format_opens_whole():
-    """Written with Keras 3.10. Never regenerate it: add a new one beside it."""
+@pytest.mark.parametrize("name", ["state1", "state2"])
+def test_a_file_of_each_format_opens_whole(name):
+    """Written with Keras 3.10. Never regenerate them: add a new one beside them."""
     folder, model = pathlib.Path(__file__).parents[1] / "saved", tuned()
-    mg.load_state(model, folder / "state1.npz")
+    mg.load_state(model, folder / f"{name}.npz")
     state = [each for each in model.variables if each.shape[-1] != 64 and each.shape != (64, 16)]
     found = [np.asarray(each.numpy(), "float64") for each in (*state, *model.optimizer.variables)]
-    assert_same(found, np.load(folder / "state1.expected.npz").values())
+    assert_same(found, np.load(folder / f"{name}.expected.npz").values())
 
 
 @pytest.mark.finetune
