@@ -62,6 +62,10 @@ _installed: list[contextlib.ExitStack] = []
 _traced_while_installed: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
 
+def is_installed() -> bool:
+    return bool(_installed)
+
+
 def _for_every_model(name: str) -> Callable[[Any], Any]:
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)

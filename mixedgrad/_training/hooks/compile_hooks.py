@@ -20,7 +20,8 @@ from mixedgrad._tf.runtime import converted, unconverted
 from mixedgrad._training import attachment
 from mixedgrad._training.hooks import by_shape, compiled_replicas, step
 from mixedgrad._training.joining import joined_step
-from mixedgrad._training.optimizer.wrapping import bring_optimizer
+from mixedgrad._training.optimizer.wrapping import bring_optimizer, note_declined
+from mixedgrad._training.resuming import backups
 from mixedgrad._training.second_order import fit_step
 
 _WITHOUT_A_PLAN = functools.partial(choice.HAS_ROOM.set, True)
@@ -34,8 +35,7 @@ def on_compile(original: Method, model: keras.Model, /, *args: Any, **kwargs: An
     )
     result = original(*args, **kwargs | ({"jit_compile": False} if by_replica else {}))
     keras_internals.set_untracked(model, "_mixedgrad_compiles_replicas", by_replica)
-    if not kwargs.get("auto_scale_loss", True) or hasattr(model, "_mixedgrad_unscaled"):
-        model._mixedgrad_unscaled = not kwargs.get("auto_scale_loss", True)
+    note_declined(model, declined=not kwargs.get("auto_scale_loss", True))
     if model.train_function is None:
         attachment.drop_ledger(model)
     bring_optimizer(model)
@@ -177,6 +177,8 @@ def on_make_train_function(original: Method, model: keras.Model, force: bool = F
 def on_maybe_symbolic_build(
     original: Method, model: keras.Model, iterator: Any = None, data_batch: Any = None
 ) -> None:
+    if iterator is not None:
+        backups.note_epochs(model, iterator)
     if iterator is None or model.distribute_strategy.num_replicas_in_sync == 1:
         original(iterator=iterator, data_batch=data_batch)
         return

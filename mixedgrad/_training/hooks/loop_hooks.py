@@ -12,11 +12,13 @@ from mixedgrad._training import attachment
 from mixedgrad._training.guard import logs
 from mixedgrad._training.hooks import averages, step
 from mixedgrad._training.optimizer.forwarding import WithExtras
-from mixedgrad._training.resuming import gaps
+from mixedgrad._training.resuming import backups, gaps
 
 
 def on_get_metrics_result_or_logs(original: Method, model: keras.Model, last: Any) -> Any:
     """Keras makes an epoch's logs with this, from those of its `last` step."""
+    if not last and (saved := backups.last_logs(model)):
+        return dict(saved)
     ledger = attachment.ledger_of(model)
     if ledger is None or not ledger.logged:
         return original(last)
@@ -61,4 +63,5 @@ def on_fit(original: Method, model: keras.Model, /, *args: Any, **kwargs: Any) -
     ledger = attachment.ledger_of(model)
     if ledger is not None:
         distribution.write(ledger.counted, 0)
-    return with_callbacks(original, model, *args, **kwargs)
+    with backups.during_fit(model):
+        return with_callbacks(original, model, *args, **kwargs)

@@ -10,7 +10,7 @@ import keras
 from mixedgrad._dtypes import widen
 from mixedgrad._tf.patches import Method
 from mixedgrad._training.hooks import compile_hooks, loop_hooks
-from mixedgrad._training.resuming import keras_routes
+from mixedgrad._training.resuming import backups, keras_routes
 
 
 def _aggregate_additional_loss(original: Method, model: keras.Model, loss: Any) -> Any:
@@ -34,11 +34,20 @@ HOOKS: dict[str, Any] = {
     "predict_on_batch": loop_hooks.with_checkpoints,
     "test_on_batch": loop_hooks.with_checkpoints,
     "save": keras_routes.on_save,
-    "save_weights": keras_routes.on_save_weights,
-    "load_weights": keras_routes.on_load_weights,
+    "save_weights": keras_routes.on_save,
+    "load_weights": backups.on_load_weights,
+    "_trackable_children": keras_routes.on_trackable_children,
+    "_lookup_dependency": keras_routes.on_lookup_dependency,
+    "get_state_tree": keras_routes.on_get_state_tree,
     "set_state_tree": keras_routes.on_set_state_tree,
 }
 
 
-# `install` takes over checkpoints everywhere, and so has no need of these.
-ONLY_WHEN_ATTACHED = {name for name, hook in HOOKS.items() if hook is loop_hooks.with_checkpoints}
+# `install` takes over checkpoints everywhere, and so has no need of the first two. The others are
+# methods of all that TensorFlow can save.
+ONLY_WHEN_ATTACHED = {
+    "predict_on_batch",
+    "test_on_batch",
+    "_lookup_dependency",
+    "_trackable_children",
+}

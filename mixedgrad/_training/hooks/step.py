@@ -19,7 +19,7 @@ from mixedgrad._training.guard.tallies import AnyTally, KerasTally
 from mixedgrad._training.hooks import missing_gradients, rebinding
 from mixedgrad._training.optimizer import wrapping
 from mixedgrad._training.optimizer.loss_scale import LossScaleOptimizer, revision_of, tally_of
-from mixedgrad._training.resuming import gaps, inventory
+from mixedgrad._training.resuming import gaps, inventory, step_variables
 from mixedgrad._training.second_order import fit_step
 
 StepFunction = Callable[[Any], Any]
@@ -99,7 +99,7 @@ def on_our_tape(model: keras.Model, step: StepFunction) -> StepFunction:
             rebinding.OUR_TAPE.here(),
             half_draws.EXACT_DROPOUT.here(),
             missing_gradients.explained(model),
-            inventory.noting_writes(model),
+            step_variables.of(model).in_a_step(),
         ):
             return _guarded(model, ledger, lambda: run(data))
 

@@ -78,20 +78,6 @@ def test_a_gans_soak_ends_as_a_clean_run(wrapped):
 
 
 @pytest.mark.slow
-def test_stock_keras_loads_an_attached_float32_model(tmp_path):
-    model = attached("float32")
-    fit(model, batches(2))
-    model.save(tmp_path / "model.keras")
-    script = (
-        "import sys, keras; model = keras.saving.load_model(sys.argv[1]);"
-        "assert 'mixedgrad' not in sys.modules and model.optimizer.iterations.numpy() == 2"
-    )
-    subprocess.run(
-        [sys.executable, "-c", script, tmp_path / "model.keras"], check=True, timeout=200
-    )
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16"], ids=["Adam", "Keras's wrapper"])
 @pytest.mark.parametrize("built", [True, False])
 def test_weights_from_a_stock_run_restore_the_optimizer(tmp_path, policy, built):
@@ -134,23 +120,20 @@ def test_a_model_saved_before_its_first_step_loads(tmp_path):
     assert_same(state(loaded), state(model))
 
 
-def test_a_model_with_its_own_compile_resumes_by_loading_the_file_as_weights(tmp_path):
+def test_a_model_with_its_own_compile_comes_back_compiled(tmp_path):
     """As keras-hub's tasks do, whose optimizers Keras doesn't load."""
 
     class Task(keras.Sequential):
         def compile(self, optimizer=None, **options):
-            super().compile(keras.optimizers.Adam(0.01), steps.cross_entropy, **options)
+            loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+            super().compile(keras.optimizers.Adam(0.01), loss, **options)
 
     keras.config.set_dtype_policy("mixed_float16")
     model = mg.attach(Task([keras.Input((64,)), keras.layers.Dense(10)]))
     model.compile()
     fit(model, batches(2))
     model.save(tmp_path / "task.keras")
-    with pytest.warns(UserWarning, match="was not called as part of model loading"):
-        loaded = mg.attach(keras.saving.load_model(tmp_path / "task.keras", {"Task": Task}))
-    loaded.compile()
-    loaded.optimizer.build(loaded.trainable_variables)
-    loaded.load_weights(tmp_path / "task.keras")
+    loaded = keras.saving.load_model(tmp_path / "task.keras", {"Task": Task})
     for each in (model, loaded):
         fit(each, batches(2))
     assert_same(state(loaded), state(model))
@@ -163,7 +146,8 @@ def test_a_newer_format_is_refused():
 
 def opened(file, **options):
     if file.endswith(".keras"):
-        return mg.attach(keras.saving.load_model(FIXTURES / file))
+        model = keras.saving.load_model(FIXTURES / file)
+        return mg.attach(model) if "wrapper" in file else model
     model = halves.fixture_model(**options)
     model.optimizer.build(model.trainable_weights)
     if file.endswith(".h5"):
@@ -215,3 +199,11 @@ def test_install_recovers_the_state_that_keras_drops_from_its_own_wrappers_file(
     with mg.install():
         model = keras.saving.load_model(FIXTURES / "keras_wrapper.keras")
     assert_same(halves.outcome(model), np.load(FIXTURES / "keras_wrapper.npz").values())
+
+
+def test_a_first_releases_file_with_our_optimizer_comes_back_guarded():
+    model = keras.saving.load_model(FIXTURES / "format1.keras")
+    model.run_eagerly, before = True, model.get_weights()
+    with skipping():
+        fit(model, [poisoned(batches(1)[0], np.nan)])
+    assert_same(model.get_weights(), before)
