@@ -34,6 +34,7 @@ from mixedgrad._functional.transforms import (
     vjp,
 )
 from mixedgrad._memory_report.memory_report import memory_report
+from mixedgrad._saving import file_hooks as _file_hooks  # noqa: F401
 from mixedgrad._sources import register_source
 from mixedgrad._stabilize.stabilize import stabilize
 from mixedgrad._tape.gradient_tape import GradientTape

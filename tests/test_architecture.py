@@ -64,6 +64,15 @@ def test_keras_own_traced_step_holds_few_patches():
     model.fit(np.ones((2, 2)), np.ones((2, 1)), verbose=0)
     assert during == before | {
         *("GradientTape", "variable_accessed", "PossibleTapeGradientTypes"),
-        *("__call__", "_call_flat", "_apply_op_helper", "_dropout", "next", "skip"),
+        *(
+            "__call__",
+            "_call_flat",
+            "_apply_op_helper",
+            "_dropout",
+            "next",
+            "skip",
+            "on_train_begin",
+            "assign",
+        ),
     }
     assert in_force() <= before

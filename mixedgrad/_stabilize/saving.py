@@ -1,14 +1,10 @@
-"""Keeping moves in `.keras` files.
+"""A repair as JSON: the way from the model to each moved layer, and how it was moved.
 
-A layer's config doesn't hold its sublayers' dtypes. So the file's config gets an envelope, with
-the model's own config and the way from the model to each moved layer. The weights are as ever.
+A layer's config doesn't hold its sublayers' dtypes, so `_saving/` keeps this beside it.
 """
 
-import functools
-import json
-import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import keras
@@ -37,40 +33,45 @@ def _require_whole(config: dict[str, Any]) -> None:
         )
 
 
-def _moves_in(model: Any) -> dict[keras.Layer, moves.Move]:
-    layers = list(keras_internals.all_layers(model)) if isinstance(model, keras.Layer) else []
+def described(model: keras.Layer) -> list[dict[str, Any]]:
+    layers = list(keras_internals.all_layers(model))
     for layer in layers:
         moves.follow_policy(layer)
-    return {layer: how for layer in layers if (how := moves.move_of(layer)) is not None}
+    routes = _routes.to_layers(model) if any(map(moves.move_of, layers)) else {}
+    return [
+        {"path": path_of(layer), "route": route, **vars(how), "kept": sorted(how.kept)}
+        for layer, route in routes.items()
+        if (how := moves.move_of(layer)) is not None
+    ]
 
 
-def _with_warning(original: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function that saves a model in a format with no place for the moves."""
+def restore(model: keras.Layer, entries: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Returns the paths of the layers that it lacks. Under another policy it needs no repair."""
+    layers, lacking, patches = list(keras_internals.all_layers(model)), [], None
+    is_in_float16 = any(each.compute_dtype == "float16" for each in layers)
+    for entry in entries if is_in_float16 else ():
+        if (layer := _routes.follow(model, entry["route"])) is None:
+            lacking.append(entry["path"])
+        else:
+            patches = patches or Lease(moves.CALLS)
+            moves.move(layer, moves.Move(frozenset(entry["kept"]), entry["wide_alone"]), patches)
+    for layer in layers if patches else ():
+        keras_layers.forget_traces(layer)
+    return lacking
 
-    @functools.wraps(original)
-    def save(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-        if _moves_in(model):
-            warnings.warn(
-                f"An .h5 file or a preset doesn't hold the repair of '{model.name}'. Save it as a "
-                ".keras file, or call mixedgrad.stabilize again after loading it.",
-                stacklevel=2,
-            )
-        return original(model, *args, **kwargs)
 
-    return save
-
-
-def warn_in_presets(model: keras.Layer) -> None:
-    """Of keras-hub's tasks and backbones."""
-    for each in keras_internals.all_layers(model):
-        if hasattr(type(each), "save_to_preset"):
-            save = types.MethodType(_with_warning(type(each).save_to_preset), each)
-            keras_internals.set_untracked(each, "save_to_preset", save)
+def warn_of_lacking(paths: Iterable[str]) -> None:
+    for path in paths:
+        warnings.warn(
+            f"The layer {path} was moved to float32, but the loaded model lacks it, so the repair "
+            "is incomplete. Call mixedgrad.stabilize on it again.",
+            stacklevel=2,
+        )
 
 
 @keras.saving.register_keras_serializable("mixedgrad")
 class Stabilized:
-    """The envelope's class. Loading it gives the model itself."""
+    """The class of the envelope that the first release put around a repaired model's config."""
 
     def get_config(self) -> dict[str, Any]:  # Keras registers no class without one.
         raise TypeError("Stabilized only stands in files, and has no instances.")
@@ -84,49 +85,5 @@ class Stabilized:
             )
         _require_whole(config)
         model = keras.saving.deserialize_keras_object(config["model"])
-        patches = lease()
-        for entry in config["moves"]:
-            layer = _routes.follow(model, entry["route"])
-            if layer is None:
-                warnings.warn(
-                    f"The layer {entry['path']} was moved to float32, but the loaded model lacks "
-                    "it, so the repair is incomplete. Call mixedgrad.stabilize on it again.",
-                    stacklevel=2,
-                )
-            else:
-                how = moves.Move(frozenset(entry["kept"]), entry["wide_alone"])
-                moves.move(layer, how, patches)
-        warn_in_presets(model)
+        warn_of_lacking(restore(model, config["moves"]))
         return model
-
-
-def _wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def serialize(model: Any) -> tuple[str, str]:
-        config_json, metadata_json = original(model)
-        moved = _moves_in(model)
-        entries = [
-            {"path": path_of(layer), "route": route, **vars(how), "kept": sorted(how.kept)}
-            for layer, route in (_routes.to_layers(model) if moved else {}).items()
-            if (how := moved.get(layer)) is not None
-        ]
-        if not entries:
-            return config_json, metadata_json
-        config = json.loads(config_json)
-        envelope = {
-            "module": "mixedgrad",
-            "class_name": "Stabilized",
-            "registered_name": keras.saving.get_registered_name(Stabilized),
-            # Where `load_model(compile=False)` looks for it.
-            "compile_config": config.pop("compile_config", None),
-            "config": {"format_version": _FORMAT, "moves": entries, "model": config},
-        }
-        return json.dumps(envelope), metadata_json
-
-    return serialize
-
-
-def lease() -> Lease:
-    """For moved layers to hold, since one may be called or saved at any time."""
-    legacy = keras_layers.patch_legacy_saving(_with_warning)
-    return Lease(moves.CALLS, keras_layers.patch_saved_config(_wrap), legacy)

@@ -10,12 +10,13 @@ import tensorflow as tf
 
 from mixedgrad._checks import require_built
 from mixedgrad._dtypes import all_finite
-from mixedgrad._stabilize import moves, saving
+from mixedgrad._stabilize import moves
 from mixedgrad._stabilize.batches import Batch, batches_of
 from mixedgrad._stabilize.findings import Trouble, path_of
 from mixedgrad._stabilize.search import Search, described
 from mixedgrad._stabilize.trials import Trial, floats_in
 from mixedgrad._tf import keras_internals, keras_layers
+from mixedgrad._tf.patches import Lease
 
 _SHOWN = 8
 
@@ -121,7 +122,7 @@ def planned(search: Search, batches: Sequence[Batch]) -> Plan:
 
 
 def _keep(model: keras.Model) -> None:
-    patches = saving.lease()
+    patches = Lease(moves.CALLS)
     for layer in keras_internals.all_layers(model):
         keras_layers.forget_traces(layer)
         if (own := moves.move_of(layer)) is not None:
@@ -131,7 +132,6 @@ def _keep(model: keras.Model) -> None:
         for part in keras_layers.sublayers(layer) if moves.move_of(layer) else ():
             if (how := moves.move_of(part)) is not None:
                 moves.move(part, dataclasses.replace(how, wide_alone=True))
-    saving.warn_in_presets(model)
 
 
 def stabilize(model: keras.Model, x: Any, y: Any = None, *, sample_weight: Any = None) -> Plan:
@@ -140,7 +140,7 @@ def stabilize(model: keras.Model, x: Any, y: Any = None, *, sample_weight: Any =
     It compares each op with float32's, in training and in inference mode. A layer is moved if one
     of its own ops comes within 4 times of overflowing, or underflows so as to change the result.
     The repair is made in place and checked. It holds in every way of running the model, and in
-    `.keras` files and exported SavedModels. No weight and no optimizer state changes.
+    its files, clones and exported SavedModels. No weight and no optimizer state changes.
 
     Examples:
         >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(

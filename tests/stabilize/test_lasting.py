@@ -188,23 +188,38 @@ def test_a_damaged_envelope_is_named(tmp_path, damage):
         keras.saving.load_model(edited(tmp_path, damage))
 
 
-@pytest.mark.parametrize("save", [keras.Model.save, keras.saving.save_model])
-def test_an_h5_file_says_that_it_drops_the_repair(tmp_path, save):
-    with pytest.warns(UserWarning, match="doesn't hold the repair.*Save it as a .keras file"):
-        save(repaired()[0], tmp_path / "repaired.h5")
-    save(cases.pair()[0], tmp_path / "plain.h5")
+@pytest.mark.core
+@pytest.mark.parametrize("name", ["model.weights.h5", "model.keras", "model.h5"])
+def test_through_a_file_that_is_loaded_as_weights(tmp_path, name):
+    build = lambda: cases.around(keras.ops.square, "mixed_float16", keras.layers.Rescaling(1.0))
+    model, other, x = build(), build(), np.full([1, 2], 300.0)
+    mg.stabilize(model, x)
+    (model.save_weights if "weights" in name else model.save)(tmp_path / name)
+    assert np.isinf(other.predict(x, verbose=0)).all()
+    other.load_weights(tmp_path / name)
+    assert other.predict(x, verbose=0).tolist() == [[90000] * 2]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("kind", cases.KINDS)
+def test_in_a_clone(kind):
+    model = repaired(kind)[0]
+    (clone := keras.models.clone_model(model)).set_weights(model.get_weights())
+    assert_same([clone(X)], [model(X)])
 
 
 @pytest.mark.finetune
-def test_a_preset_says_that_it_drops_the_repair(tmp_path):
+def test_through_a_preset(tmp_path):
     import keras_hub
 
     sizes = {"num_layers": 1, "num_heads": 1, "hidden_dim": 4, "intermediate_dim": 4}
     backbone = keras_hub.models.GPT2Backbone(8, **sizes, dtype="mixed_float16")
     backbone.token_embedding.embeddings.assign(backbone.token_embedding.embeddings * 1e7)
-    assert mg.stabilize(backbone, {"token_ids": np.eye(2), "padding_mask": np.ones([2, 2])}).layers
-    with pytest.warns(UserWarning, match="doesn't hold the repair"):
-        backbone.save_to_preset(tmp_path)
+    x = {"token_ids": np.eye(2), "padding_mask": np.ones([2, 2])}
+    assert mg.stabilize(backbone, x).layers
+    backbone.save_to_preset(tmp_path)
+    loaded = keras_hub.models.Backbone.from_preset(str(tmp_path), dtype="mixed_float16")
+    assert_same([loaded(x)], [backbone(x)])
 
 
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "float32"])

@@ -4,9 +4,7 @@ import keras
 import numpy as np
 import pytest
 
-import mixedgrad as mg
 from tests.memory.reading import largest, loops_in
-from tests.training.models import assert_same
 from tests.training.one_step import LIMITS, gradients_of_one_step, worst_error
 
 pytestmark = [pytest.mark.finetune, pytest.mark.filterwarnings("ignore")]
@@ -81,26 +79,3 @@ def test_a_step_in_tiles_matches_stock(planned, family):
     if family not in ("DenseNet", "ResNet"):
         assert loops_in(planned[-1]) > 0
         assert largest(planned[-1]) <= 4 * 257**2  # Those of all heads are at least twice that.
-
-
-def test_a_task_resumes_when_its_file_is_loaded_as_weights_too(tmp_path):
-    import keras_hub
-
-    def prepared(task):
-        mg.attach(task).compile(optimizer=keras.optimizers.Adam(0.01), jit_compile=False)
-        return task
-
-    keras.config.set_dtype_policy("mixed_float16")
-    backbone = keras_hub.models.BertBackbone(**HEADS, dropout=0.0)
-    task = prepared(keras_hub.models.BertTextClassifier(backbone, 2, dropout=0.0))
-    batch = keras.tree.map_structure(batch_for, backbone.input), np.array([0, 1, 1, 0])
-    task.train_on_batch(*batch)
-    task.save(tmp_path / "task.keras")
-
-    loaded = prepared(keras.saving.load_model(tmp_path / "task.keras"))
-    loaded.optimizer.build(loaded.trainable_variables)
-    loaded.load_weights(tmp_path / "task.keras")
-    for each in (task, loaded):
-        each.train_on_batch(*batch)
-    assert loaded.optimizer.iterations.numpy() == 2
-    assert_same(loaded.get_weights(), task.get_weights())

@@ -1,0 +1,41 @@
+"""The private functions through which all of Keras's files and clones pass."""
+
+import functools
+
+import keras
+
+from mixedgrad._tf.patches import Patch
+from mixedgrad._tf.private import private, require_attribute
+
+_files = private(
+    "keras.src.saving.saving_lib",
+    *("_load_state", "_model_from_config", "_save_state", "_serialize_model_as_json"),
+)
+_legacy = private(
+    "keras.src.legacy.saving.legacy_h5_format",
+    *("load_model_from_hdf5", "load_weights_from_hdf5_group", "save_model_to_hdf5"),
+)
+_cloning = private(
+    "keras.src.models.cloning",
+    *("_clone_functional_model", "_clone_sequential_model", "serialization_lib"),
+)
+require_attribute(keras.Layer, "_trainable")
+
+patch_config_saving = functools.partial(Patch, _files, "_serialize_model_as_json")
+patch_config_loading = functools.partial(Patch, _files, "_model_from_config")
+patch_weight_saving = functools.partial(Patch, _files, "_save_state")
+patch_weight_loading = functools.partial(Patch, _files, "_load_state")
+patch_h5_saving = functools.partial(Patch, _legacy, "save_model_to_hdf5")
+patch_h5_loading = functools.partial(Patch, _legacy, "load_model_from_hdf5")
+patch_h5_weight_loading = functools.partial(Patch, _legacy, "load_weights_from_hdf5_group")
+patch_functional_cloning = functools.partial(Patch, _cloning, "_clone_functional_model")
+patch_sequential_cloning = functools.partial(Patch, _cloning, "_clone_sequential_model")
+patch_cloning_by_config = functools.partial(Patch, _cloning, "serialization_lib")
+
+# What a keras-hub backbone notes in `enable_lora`, and needs in `save_lora_weights`.
+HUB_LORA_NOTES = "_lora_enabled_layers", "_lora_rank"
+
+
+def set_own_trainable(layer: keras.Layer, *, trainable: bool) -> None:
+    """The public setter changes all variables and sublayers too."""
+    layer._trainable = trainable
