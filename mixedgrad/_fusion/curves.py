@@ -79,9 +79,15 @@ def _chained(slope: Any, point: Point, inner: tf.Tensor) -> tf.Tensor:
 
 
 def fused(
-    chains: Chains[Curve], number_in: Callable[[tf.Tensor], float | None], step: Step
+    chains: Chains[Curve],
+    number_in: Callable[[tf.Tensor], float | None],
+    too_steep: dict[int, int],
+    step: Step,
 ) -> Step | None:
-    """A step that takes this one's cotangent straight to the curve's input, if that pays."""
+    """A step that takes this one's cotangent straight to the curve's input, if that pays.
+
+    Where it joins two curves and is refused, `too_steep` gets its result's key with the input's.
+    """
     node, part = step.node, entry_for(step.node.type).curve
     if part is None or not tf.is_symbolic_tensor(node.outputs[0]):
         return None
@@ -97,7 +103,11 @@ def fused(
         return Curve(node.type, operands, length, costly) if fits else None
 
     link = chains.follow(step, Curve(), extend)
-    if link is None or not (link.function.costly and _is_gentle(link.function, link.base.dtype)):
+    if link is None or not link.function.costly:
+        return None
+    if not _is_gentle(link.function, link.base.dtype):
+        if sum(isinstance(each, Curve) for each in link.function.operands) > 1:
+            too_steep[node.output_keys[0]] = link.key
         return None
     whole = Node("Curve", [link.key], node.output_keys, [link.base], node.outputs, (link.function,))
     return Step(dataclasses.replace(whole, layer=node.layer), [True])

@@ -14,6 +14,19 @@ from mixedgrad._rules import Options, Step
 from mixedgrad._tf import xla
 
 
+def _parts_of(joins: dict[int, int], steps: list[Step]) -> set[int]:
+    """The keys between each join and its curve's input.
+
+    A join's two terms may nearly cancel. On the general path they have the same rounded values in
+    them, and so do their errors, but not if only one term is fused.
+    """
+    bases = dict(joins)
+    for node in (step.node for step in reversed(steps)):
+        for base in [bases[key] for key in node.output_keys if key in bases]:
+            bases |= {key: base for key in node.input_keys if key != base}
+    return set(bases)
+
+
 def fused(
     steps: Iterable[Step],
     sources: Container[int],
@@ -31,14 +44,17 @@ def fused(
         is_plain = value is not None and math.isfinite(value) and not is_watched(tensor)
         return float(value) if is_plain else None  # type: ignore[arg-type]
 
+    too_steep: dict[int, int] = {}
     finders: list[Callable[[Step], Step | None]] = [
-        functools.partial(curves.fused, Chains(sources), number_in)
+        functools.partial(curves.fused, Chains(sources), number_in, too_steep)
     ]
     if xla.is_available():
         finders.append(norm_finder.NormFinder(sources, number_in).fused)
-    for step in steps:
-        found = [each for finder in finders if (each := finder(step))]
-        if found and kernels_for(step.node, options) != "float32":
+    pairs = [(step, [each for finder in finders if (each := finder(step))]) for step in steps]
+    general = _parts_of(too_steep, [step for step, _ in pairs])
+    for step, found in pairs:
+        is_free = general.isdisjoint(step.node.output_keys)
+        if found and is_free and kernels_for(step.node, options) != "float32":
             node, needs = found[0]
             yield Step(dataclasses.replace(node, checkpoint=step.node.checkpoint), needs)
         else:
