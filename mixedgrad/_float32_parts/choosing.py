@@ -33,7 +33,7 @@ def _wide_methods(layer: keras.Layer, hub_names: Iterable[str]) -> tuple[str, ..
     """Those of a layer that is to compute in float32."""
     is_random = keras_layers.is_augmentation(layer) and keras_layers.own_variables(layer)[2]
     has_long_sums = isinstance(layer, _POOLS) and math.prod(layer.pool_size) > _SHORT_SUM
-    if is_random or has_long_sums or isinstance(layer, _ADAPTIVE_POOLS):
+    if is_random or has_long_sums or isinstance(layer, (*_ADAPTIVE_POOLS, layers.GaussianDropout)):
         return ("call",)
     return next((_IN_FLOAT32[name] for name in hub_names if name in _IN_FLOAT32), ())
 

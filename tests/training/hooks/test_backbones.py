@@ -1,4 +1,4 @@
-"""One step of small keras-hub backbones under XLA, against the stock tape."""
+"""One step of small keras-hub backbones under XLA, against the stock tape in float32."""
 
 import keras
 import numpy as np
@@ -21,7 +21,7 @@ FAMILIES = {
     "GPT2": HEADS,
     "Llama": GROUPED,
     "Bart": HEADS,
-    "T5": HEADS,
+    "T5": HEADS | {"activation": "gelu"},  # Rounding flips a few ReLUs, which is no error.
     "DenseNet": IMAGE | {"stackwise_num_repeats": [1], "growth_rate": 4},
     "ResNet": IMAGE
     | {
@@ -35,9 +35,8 @@ FAMILIES = {
     "ViT": IMAGE
     | {"patch_size": 8, "num_layers": 1, "num_heads": 2, "hidden_dim": 16, "mlp_dim": 32},
 }
-# Each family takes one policy, to keep this short. keras-hub's T5 gives NaN in float16, and in
-# DenseNet XLA settles max pooling's float16 ties differently in the two programs.
-IN_BFLOAT16 = {"Bert", "DenseNet", "Gemma", "Llama", "T5"}
+# Each family takes one policy, to keep this short. keras-hub's T5 gives NaN in float16.
+IN_BFLOAT16 = {"Bert", "Gemma", "Llama", "T5"}
 RECOMPUTED = {"GPT2", "Llama", "ResNet", "T5"}
 
 
@@ -50,32 +49,35 @@ def batch_for(spec, length=8):
     return random.integers(0, 2 if "segment" in spec.name else 16, (4, length)).astype(spec.dtype)
 
 
-def model_of(family, **changes):
+def error_of(family, length=8, changes=(), **options):
+    """As a share of the limit."""
     import keras_hub
 
+    def build(_):
+        backbone = getattr(keras_hub.models, f"{family}Backbone")(
+            **FAMILIES[family] | dict(changes)
+        )
+        results = [keras.layers.Flatten()(each) for each in keras.tree.flatten(backbone.output)]
+        return keras.Model(backbone.input, keras.ops.concatenate(results, 1))
+
     policy = "mixed_bfloat16" if family in IN_BFLOAT16 else "mixed_float16"
-    keras.config.set_dtype_policy(policy)
-    backbone = getattr(keras_hub.models, f"{family}Backbone")(**FAMILIES[family] | changes)
-    results = [keras.layers.Flatten()(each) for each in keras.tree.flatten(backbone.output)]
-    return keras.Model(backbone.input, keras.ops.concatenate(results, 1)), policy
+    model, *gradients = gradients_of_one_step(
+        build, policy, lambda x: batch_for(x, length), **options
+    )
+    return worst_error(model.trainable_weights, *gradients) / LIMITS[policy]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_step_matches_stock(family):
-    model, policy = model_of(family)
-    x = keras.tree.map_structure(batch_for, model.input)
-    share = 0.3 if family in RECOMPUTED else 1
-    stock, ours = gradients_of_one_step(model, x, activation_memory=share)
-    assert worst_error(model.trainable_weights, stock, ours) < LIMITS[policy]
+def test_a_step_matches_float32(family):
+    assert error_of(family, activation_memory=0.3 if family in RECOMPUTED else 1) < 1
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_step_in_tiles_matches_stock(planned, family):
-    """Attention scores are the largest tensors, but in the two convolutional networks."""
-    model, policy = model_of(family, **({"patch_size": 1} if family == "ViT" else {}))
-    x = keras.tree.map_structure(lambda spec: batch_for(spec, 257), model.input)
-    stock, ours = gradients_of_one_step(model, x, memory_budget=1000)
-    assert worst_error(model.trainable_weights, stock, ours) < LIMITS[policy]
-    if family not in ("DenseNet", "ResNet"):
+@pytest.mark.parametrize("family", ["Bert", "Bloom", "Gemma", "Llama", "T5", "ResNet", "ViT"])
+def test_a_step_in_tiles_matches_float32(planned, family):
+    """One of each kind of attention. Its scores are the largest tensors, but in ResNet."""
+    assert (
+        error_of(family, 257, {"patch_size": 1} if family == "ViT" else {}, memory_budget=1000) < 1
+    )
+    if family != "ResNet":
         assert loops_in(planned[-1]) > 0
         assert largest(planned[-1]) <= 4 * 257**2  # Those of all heads are at least twice that.

@@ -19,6 +19,12 @@ from tests.training.one_step import LIMITS, gradients_of_one_step, worst_error
 PARTS = 6  # Each is one model, with a branch for each layer.
 
 
+def without_ties(shape, dtype):
+    """Numbers from 1/8 to 1 that bfloat16 holds exactly, and that repeat only after 384 places."""
+    exact = np.outer(2.0 ** np.arange(-10, -7), np.arange(128, 256)).ravel()
+    return tf.constant(np.resize(np.random.permutation(exact), shape), dtype)
+
+
 class Branch(keras.Layer):
     """A layer behind trainable inputs, whose gradients are the layer's by its inputs."""
 
@@ -27,17 +33,13 @@ class Branch(keras.Layer):
         keras.config.set_dtype_policy(
             "float32" if policy in FLOAT32_ONLY.get(use.name, ()) else policy
         )
-        self.listed, self.layer = use.listed, use.build()
+        self.use, self.listed, self.layer = use.name, use.listed, use.build()
         self.inner = [  # So that Keras tracks a layer that a function holds.
             c.cell_contents
             for c in getattr(self.layer, "__closure__", None) or ()
             if isinstance(c.cell_contents, keras.Layer)
         ]
-        initial = keras.initializers.RandomUniform(0.125, 1)
-        self.given = [
-            self.add_weight((4, *shape), initial.from_config(initial.get_config()))
-            for shape in use.shapes
-        ]
+        self.given = [self.add_weight((4, *shape), without_ties) for shape in use.shapes]
 
     def call(self, x, training=False):
         inputs = [keras.ops.cast(each, x.dtype) for each in self.given]
@@ -90,14 +92,15 @@ def mended_stock(monkeypatch):
 
 
 def errors(uses, policy, jit_compile):
-    x, branches = keras.Input((1,), batch_size=4), [Branch(use, policy) for use in uses]
-    keras.config.set_dtype_policy(policy)
-    model = keras.Model(x, keras.ops.concatenate([branch(x) for branch in branches], 1))
-    stock, ours = gradients_of_one_step(model, np.zeros((4, 1)), jit_compile=jit_compile)
-    return {
-        use.name: worst_error(branch.trainable_weights, stock, ours)
-        for use, branch in zip(uses, branches, strict=True)
-    }
+    def build(own):
+        x, branches = keras.Input((1,), batch_size=4), [Branch(use, own) for use in uses]
+        keras.config.set_dtype_policy(own)
+        return keras.Model(x, keras.ops.concatenate([branch(x) for branch in branches], 1))
+
+    zeros = lambda _: np.zeros((4, 1), "float32")
+    model, exact, ours = gradients_of_one_step(build, policy, zeros, jit_compile=jit_compile)
+    branches = [each for each in model.layers if isinstance(each, Branch)]
+    return {each.use: worst_error(each.trainable_weights, exact, ours) for each in branches}
 
 
 def test_the_table_has_every_built_in_layer():
@@ -108,10 +111,11 @@ def test_the_table_has_every_built_in_layer():
 
 
 @pytest.mark.cells
+@pytest.mark.each_once
 @pytest.mark.parametrize("part", [*range(PARTS), "without XLA"])
 @pytest.mark.parametrize("policy", LIMITS)
 @pytest.mark.usefixtures("mended_stock")
-def test_a_step_matches_stock(policy, part):
+def test_a_step_matches_float32(policy, part):
     compiled = part != "without XLA"
     uses = [use for use in USES if (use.name not in WITHOUT_XLA) == compiled]
     found = errors(uses[part::PARTS] if compiled else uses, policy, compiled)
