@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import pathlib
 import pkgutil
 import re
@@ -14,6 +15,8 @@ import tensorflow as tf
 
 import mixedgrad as mg
 
+pytestmark = pytest.mark.quick
+
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [
     page
@@ -22,19 +25,32 @@ PAGES = [
 ]
 
 
-@pytest.mark.slow
+def is_as_said(printed, said):
+    """A comment that quotes only the start ends with an ellipsis."""
+    return printed.startswith(said[:-4]) if said.endswith(" ...") else printed == said
+
+
+@pytest.mark.optimized
 @pytest.mark.filterwarnings("ignore:A training step was skipped")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_code_runs_and_prints_what_it_says(page, tmp_path, monkeypatch, capsys):
+def test_a_pages_code_runs_and_prints_what_it_says(page, tmp_path, monkeypatch):
     matplotlib.use("Agg")
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"  # A file, so that AutoGraph finds the source.
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
     script.write_text(code, "utf-8")
-    exec(compile(code, script, "exec"), {"__name__": "page"})
-    printed = capsys.readouterr().out
-    for promised in re.findall(r"^ *print\(.*\)  # (.*)$", code, re.MULTILINE):
-        assert promised in printed
+    lines = enumerate(code.splitlines(), 1)
+    promised = {n: m[1] for n, line in lines if (m := re.fullmatch(r" *print\(.*\)  # (.*)", line))}
+    printed = []
+
+    def noting_print(*values):
+        """Each call's whole output is compared with the comment on its own line."""
+        if (line := inspect.currentframe().f_back.f_lineno) in promised:
+            printed.append((" ".join(map(str, values)), promised[line]))
+
+    exec(compile(code, script, "exec"), {"__name__": "page", "print": noting_print})
+    assert [(ours, said) for ours, said in printed if not is_as_said(ours, said)] == []
+    assert len({said for _, said in printed}) == len(set(promised.values()))
 
 
 def test_docstring_examples_run():

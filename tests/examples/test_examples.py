@@ -17,7 +17,8 @@ from sklearn.datasets import load_digits
 from tests.training.two_workers import workers
 
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
-pytestmark = pytest.mark.slow
+SHALLOW = "../tests/examples/shallow"
+pytestmark = pytest.mark.optimized
 
 
 @pytest.fixture
@@ -90,9 +91,10 @@ def test_missing_or_damaged_idx_files_are_explained(example, tmp_path, pack, mes
 
 
 @pytest.mark.filterwarnings("ignore:Your input ran out of data")
-def test_the_gan_trains_on_both_tapes(example, tmp_path):
-    updates = numbers(r"Fréchet distance [\d.]+, (\d+) critic", example("wgan_gp", "--epochs", 3))
-    assert updates[0] == 84 >= updates[1] > 0
+def test_the_gans_samples_are_like_the_digits(example, tmp_path):
+    """A generator that gave the mean digit every time would be at the digits' total variance."""
+    ours, stock = numbers(r"Fréchet distance ([\d.]+)", example("wgan_gp", "--epochs", 60))
+    assert ours < min(np.var(load_digits().data / 8, axis=0).sum() / 5, 1.5 * stock)
     assert (tmp_path / "out/wgan_gp.png").exists()
 
 
@@ -159,9 +161,10 @@ def test_a_language_model_is_fine_tuned_on_a_text_file(
     text = (EXAMPLES / "as_you_like_it.txt").read_text()[:3000].replace("'", "\u2019")
     (tmp_path / "play.txt").write_text(text, encoding, newline="\r\n")
     small = "--steps", 3, "--length", 16, "--batch-size", 2
-    printed = example("lora", "--text", "play.txt", "--policy", policy, *small, *options.split())
+    name = "lora" if saved == "lora" else SHALLOW
+    printed = example(name, "--text", "play.txt", "--policy", policy, *small, *options.split())
     before, after = numbers(r"([\d.]+) before, ([\d.]+) after", printed)
-    assert after < before < 1000
+    assert after < before < (1000 if name == "lora" else 50_000)  # A guess has 50,257.
     assert "3/3" in printed
     assert numbers(r"skipped_steps: (\S+)", printed)[-1] == 0
     assert (tmp_path / f"out/lora/{policy}.{saved}.h5").exists()
@@ -185,10 +188,12 @@ def test_two_workers_that_accumulate_and_shard_have_one_processs_losses(example,
     options.append(tmp_path / "play.txt")
     options[-1].write_text((EXAMPLES / "as_you_like_it.txt").read_text()[:3000])
     split = "--accumulate", "2", "--shard-state", "--out", tmp_path
-    with workers(EXAMPLES / "lora.py", *options, *split, stdout=subprocess.PIPE, text=True) as both:
+    with workers(
+        EXAMPLES / f"{SHALLOW}.py", *options, *split, stdout=subprocess.PIPE, text=True
+    ) as both:
         outputs = [each.communicate(timeout=600)[0] for each in both]
     pattern = r"(?s)Mean training loss: ([\d.]+).*?([\d.]+) before, ([\d.]+) after"
-    expected = _, before, after = numbers(pattern, example("lora", *options))
+    expected = _, before, after = numbers(pattern, example(SHALLOW, *options))
     assert after < 0.995 * before
     for printed in outputs:
         np.testing.assert_allclose(numbers(pattern, printed), expected, 2e-4)
