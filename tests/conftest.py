@@ -4,6 +4,7 @@ import os
 # processes that they start.
 os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = "-1"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# `make test-optimized` sets these two as users have them.
 # Where a CPU has no bfloat16 arithmetic, oneDNN's forward kernels are hundreds of times slower.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 # The tests' programs are compiled once and barely run. These affect only the machine code.
@@ -29,7 +30,7 @@ from mixedgrad import _notices
 from mixedgrad._memory import choice
 from mixedgrad._tape import gradient_tape, tape_options
 from mixedgrad._tf import devices, graphs, patches
-from tests.selections import CORE, QUICK
+from tests import combinations
 
 # Tracing makes millions of objects, and by default Python spends much of its time scanning them.
 gc.freeze()
@@ -54,6 +55,7 @@ tf.config.set_logical_device_configuration(
 
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=2, help="draws for each test of near misses")
+    parser.addoption("--every-combination", action="store_true", help="of tests marked each_once")
 
 
 def pytest_generate_tests(metafunc):
@@ -170,14 +172,5 @@ def pieces(monkeypatch):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    for marker, parts in (("core", CORE), ("quick", QUICK)):
-        matched = set()
-        for item in items:
-            found = {part for part in parts if part in item.nodeid}
-            is_long = any(map(item.get_closest_marker, ("cells", "finetune", "slow")))
-            if found and not (is_long and marker == "quick"):
-                item.add_marker(marker)
-                matched |= found
-        is_whole = config.args_source is not pytest.Config.ArgsSource.ARGS
-        if is_whole and matched != set(parts):
-            raise pytest.UsageError(f"No {marker} test is named {set(parts) - matched}.")
+    if not config.getoption("every_combination"):
+        items[:] = combinations.thinned(items)

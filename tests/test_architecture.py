@@ -14,6 +14,8 @@ import mixedgrad as mg
 from mixedgrad._tf.patches import Patch
 from tests.conftest import listed_patches
 
+pytestmark = pytest.mark.quick
+
 ROOT = pathlib.Path(__file__).parents[1]
 PAGE = (ROOT / "docs/architecture.md").read_text("utf-8")
 FILES = [*ROOT.glob("mixedgrad/**/*.py"), *ROOT.glob("layers/*.py")]

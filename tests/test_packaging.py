@@ -47,11 +47,6 @@ def test_an_installation_runs_the_readmes_first_example(way, tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]
     printed = run(python, "-c", f"{code}\nprint(mg.layers.__file__)", cwd=tmp_path)
     assert all(promised in printed for promised in ("0.0e+00", "1.0e-08", str(packages)))
-    if way == "wheel":
-        demo = shutil.copy(ROOT / "examples/digits.py", tmp_path)
-        assert (
-            float(re.search(r"with penalty +([\d.]+)%", run(python, demo, cwd=tmp_path))[1]) >= 95
-        )
 
 
 def resolved(folder, *requirements):

@@ -6,6 +6,8 @@ import pytest
 
 import mixedgrad as mg
 
+pytestmark = pytest.mark.quick
+
 # Programs depend on these. Add to them, and never change or remove one.
 SIGNATURES = {
     "GradientTape": "(persistent=False, watch_accessed_variables=True, *, rescale=True, check_numerics=False, kernels='auto', activation_memory=1.0)",

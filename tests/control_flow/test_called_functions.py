@@ -7,6 +7,8 @@ import tensorflow as tf
 import mixedgrad as mg
 from tests.support import STOCK_TAPE, assert_close, gradient, mlp, normal
 
+pytestmark = [pytest.mark.core, pytest.mark.quick]
+
 called = lambda function: tf.function(function, autograph=False)
 
 

@@ -10,7 +10,11 @@ import mixedgrad as mg
 from tests.support import STOCK_TAPE, assert_close, gradient, normal
 
 # Keras 3.16 says this of its own recurrent layers.
-pytestmark = pytest.mark.filterwarnings("ignore:Layer .* does not support masking")
+pytestmark = [
+    pytest.mark.core,
+    pytest.mark.quick,
+    pytest.mark.filterwarnings("ignore:Layer .* does not support masking"),
+]
 
 
 def twice(function, x, inner=mg.GradientTape, outer=mg.GradientTape):
@@ -178,6 +182,7 @@ def weight_gradients(model, x, tape):
     return list(map(tf.convert_to_tensor, recording.gradient(loss, model.trainable_weights)))
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("name", MODELS)
 def test_keras_layers_match_the_stock_tape(run, name):
     model, x = MODELS[name]()
@@ -185,6 +190,7 @@ def test_keras_layers_match_the_stock_tape(run, name):
     assert_close(ours, weight_gradients(model, x, STOCK_TAPE), rtol=2e-3, atol=2e-4)
 
 
+@pytest.mark.each_once
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_keras_layers_match_the_stock_tape_at_second_order(run, name):

@@ -107,12 +107,15 @@ def weighted(function):
     return loss
 
 
+@pytest.mark.core
+@pytest.mark.quick
 def test_the_polar_factor_of_the_identity(run):
     w = weights_for((3, 3))
     assert_close(run(mg.grad(weighted(polar)), tf.eye(3)), (w - w.T) / 2)
     assert not np.any(gradient(weighted(polar), tf.eye(3), tape=STOCK_TAPE))
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize(("dtype", "limit"), [("float64", 1e-6), ("float32", 1e-3)])
 @pytest.mark.parametrize("name", [*OF_SVD, *OF_EIGH])
 def test_at_repeated_close_and_distinct_values(run_without_xla, name, dtype, limit):
@@ -227,6 +230,7 @@ def through_a_custom_gradient(a):
     return tf.matmul(v * inverse(s), u, adjoint_b=True)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize(
     "function",
     [

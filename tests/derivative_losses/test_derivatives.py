@@ -22,6 +22,7 @@ def twins(policy, *sizes, **options):
     return network, exact
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("features", "max_bytes"), [(None, None), ([0, -1, 2], None), (None, 1)])
 def test_every_kind_matches_its_closed_form(run, features, max_bytes):
     chosen = np.eye(5)[features or slice(None)]
@@ -119,6 +120,7 @@ RESIDUALS = {
 }
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("residual", RESIDUALS)
 @pytest.mark.parametrize(
     ("policy", "tape", "limit"),
@@ -177,6 +179,7 @@ def test_a_budget_holds_in_training_too():
     assert largest_array(None) == 4 * 32 * 64 * 64
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("samples", [None, 6])
 def test_chunks_train_under_xla_with_an_unknown_batch(samples):
     gate = keras.layers.Lambda(lambda x: tf.multiply(*tf.split(x, 2, 1)))

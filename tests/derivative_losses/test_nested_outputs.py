@@ -21,6 +21,7 @@ def like_flow(p, uv, w):
     return {"p": p, "v": [np.stack(uv, 1), w[:, None, None]]}
 
 
+@pytest.mark.quick
 def test_each_kind_has_the_outputs_structure(run):
     kinds = "value", "jacobian", "laplacian", "hessian"
     value, jacobian, laplacian, hessian = run(lambda x: mg.derivatives(flow, x, kinds), X)

@@ -31,6 +31,7 @@ def test_the_errors_match_an_independent_measurement():
     assert rows[-1].stock_error > 10 * rows[-1].error
 
 
+@pytest.mark.each_once
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize(
@@ -98,11 +99,15 @@ def after_a_weight(function, policy="mixed_float16"):
 
 
 class TestVerdicts:
+    @pytest.mark.core
+    @pytest.mark.quick
     def test_safe(self):
         report = mg.diagnose(compiled(classifier("mixed_float16")), *digits(16))
         assert (report.verdict, report.trouble) == ("safe", None)
         assert str(report).startswith("Safe. ")
 
+    @pytest.mark.core
+    @pytest.mark.quick
     def test_safe_after_stabilize_and_then_safe(self):
         model, (x, y) = compiled(pair()[0]), digits(16)
         report = mg.diagnose(model, x, y)
@@ -116,11 +121,13 @@ class TestVerdicts:
         mg.stabilize(model, x, y)
         assert mg.diagnose(model, x, y).verdict == "safe"
 
+    @pytest.mark.core
     def test_use_bfloat16(self):
         model = after_a_weight(lambda x: tf.cast(tf.square(tf.cast(x, "float16")), x.dtype))
         report = mg.diagnose(model, np.float32([[300, 1]]), np.zeros((1, 2)))
         assert str(report).startswith("Use bfloat16. Square in layer 'm/f' overflows")
 
+    @pytest.mark.core
     def test_bad_data_is_not_blamed_on_the_dtype(self):
         x, y = digits(4)
         report = mg.diagnose(compiled(classifier("mixed_float16")), x * np.nan, y)
@@ -128,10 +135,12 @@ class TestVerdicts:
         assert "x holds inf or NaN" in report.reason
         assert not any(row.negligible for row in report.rows)
 
+    @pytest.mark.core
     def test_an_infinite_slope_is_not_safe(self):
         report = mg.diagnose(after_a_weight(tf.sqrt), np.float32([[0, 1]]), np.full((1, 2), 5.0))
         assert report.verdict == "not safe"
 
+    @pytest.mark.core
     @pytest.mark.parametrize("x", [[300, 400], [6e-5, 8e-5]])
     def test_a_norm_that_hides_its_squares_is_named(self, x):
         model = after_a_weight(lambda x: tf.minimum(tf.norm(x, axis=1), 1e3))
@@ -139,6 +148,7 @@ class TestVerdicts:
         assert report.verdict == "safe after stabilize"
         assert report.trouble.startswith("Mul in layer 'm/f'")
 
+    @pytest.mark.core
     def test_attention_scores_are_named_and_their_nan_is_not_called_zero(self):
         def build():
             query, keys = keras.Input((1, 1)), keras.Input((2, 1))

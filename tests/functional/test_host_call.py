@@ -7,6 +7,8 @@ import tensorflow as tf
 import mixedgrad as mg
 from tests.support import assert_close, digits
 
+pytestmark = [pytest.mark.core, pytest.mark.quick]
+
 
 def test_tensorflow_code_differentiates_to_the_fourth_order(run_without_xla):
     function, derivatives = lambda x: mg.host_call(lambda x: 2 * x * x * x, x, result_spec=x), []

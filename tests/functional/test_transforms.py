@@ -7,6 +7,8 @@ import tensorflow as tf
 import mixedgrad as mg
 from tests.support import STOCK_TAPE, array, assert_close, digits, gradient, mlp, normal
 
+pytestmark = pytest.mark.quick
+
 c = tf.constant
 
 
@@ -135,6 +137,7 @@ def looped(loss, weights, x, y):
     return [tf.stack(list(map(tf.convert_to_tensor, column))) for column in zip(*rows, strict=True)]
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("kind", ["dense", "convolution", "embedding", "recurrent"])
 @pytest.mark.filterwarnings("ignore:mixedgrad can't vectorize")
 def test_per_example_gradients_match_a_loop(run, kind):

@@ -146,6 +146,7 @@ def test_the_unchanged_norms_are_fused_and_right(axis):
     assert_close(found, program(norm_inputs(1), STOCK_TAPE), 2e-3, 2e-3)
 
 
+@pytest.mark.shortcut
 def test_near_misses_of_norms(seed):
     drawn = [([*NORMS][i % 3], (0, -1)[i % 2], [seed, i]) for i in range(12)]
 
@@ -174,6 +175,7 @@ def test_near_misses_of_norms(seed):
     assert misses == set()
 
 
+@pytest.mark.quick
 def test_a_norm_that_only_shrinks_is_not_a_norm():
     def shrunk(x):
         x = tf.cast(tf.cast(x, "float16"), "float32")
@@ -184,6 +186,7 @@ def test_a_norm_that_only_shrinks_is_not_a_norm():
     assert_close(slope(tf.constant([0.9, -0.9, 0.9, 0.9])), [1, -2, 3, 0.5])
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(
     "name", ["BatchNormalization", "LayerNormalization", "RMSNormalization", "GroupNormalization"]
 )
@@ -246,6 +249,7 @@ def test_the_unchanged_activations_are_fused(curve, dtype):
     assert "Curve" in fused
 
 
+@pytest.mark.shortcut
 @pytest.mark.parametrize("jit", [False, True])
 def test_near_misses_of_activations(seed, jit):
     """The general path rounds more often, so a fused slope may be nearer to float64's."""

@@ -24,6 +24,8 @@ from tests.support import (
 )
 from tests.training.models import batches, classifier, compiled
 
+pytestmark = pytest.mark.quick
+
 both_dtypes = pytest.mark.parametrize("dtype", HALF, ids=lambda dtype: dtype.name)
 EMULATED = functools.partial(mg.GradientTape, kernels="emulated")
 HALF_KERNELS = functools.partial(mg.GradientTape, kernels="half")
@@ -52,6 +54,7 @@ def is_rounded(tape):
 
 
 class TestSwitch:
+    @pytest.mark.core
     @both_dtypes
     @pytest.mark.parametrize("kernels", ["emulated", "half"])
     def test_half_kernels_round_the_cotangent(self, run, dtype, kernels):
@@ -59,6 +62,7 @@ class TestSwitch:
         expected = float(tf.cast(THIRD, dtype))
         assert float(run(lambda: through_one_product(tape, dtype))) == expected
 
+    @pytest.mark.core
     @both_dtypes
     def test_emulation_rounds_the_result_once(self, run, dtype):
         rows = 3001  # Too many digits for either dtype, and too many terms for a narrow sum.
@@ -67,9 +71,11 @@ class TestSwitch:
         result = run(lambda w: gradient(product, w, tape=tape), tf.ones([1, 1]))
         assert float(result[0, 0]) == float(tf.cast(rows, dtype))
 
+    @pytest.mark.core
     def test_auto_means_float32_without_an_accelerator(self):
         assert not is_rounded(mg.GradientTape)
 
+    @pytest.mark.core
     @pytest.mark.usefixtures("accelerator")
     def test_auto_follows_each_ops_device(self):
         def network(x):
@@ -84,6 +90,7 @@ class TestSwitch:
         assert sum(n for (_, dtype), n in found.items() if dtype == tf.float16) == 3 + 4
         assert not is_rounded(mg.GradientTape)  # Eager ops say where they ran: here, the CPU.
 
+    @pytest.mark.core
     @pytest.mark.parametrize(
         "make", [mg.GradientTape, mg.install, lambda **k: mg.attach(mlp(1, 1), **k)]
     )
@@ -94,6 +101,7 @@ class TestSwitch:
             make(kernel="half")
         assert tf.GradientTape is STOCK_TAPE
 
+    @pytest.mark.core
     def test_install_sets_defaults_until_it_ends(self):
         with mg.install(kernels="emulated"):
             assert is_rounded(tf.GradientTape)
@@ -103,6 +111,7 @@ class TestSwitch:
             assert is_rounded(mg.GradientTape)
         assert not is_rounded(mg.GradientTape)
 
+    @pytest.mark.core
     def test_attach_gives_its_options_to_every_tape_of_the_step(self):
         class Probe(keras.Model):
             def train_step(self, data):
@@ -121,11 +130,13 @@ class TestSwitch:
             assert logs(mg.attach(model, kernels="emulated")) == {float(np.float16(THIRD))}
         assert logs(mg.attach(model)) == {float(np.float32(THIRD))}
 
+    @pytest.mark.core
     def test_attach_passes_on_check_numerics(self):
         model, (x, y) = mg.attach(compiled(classifier()), check_numerics=True), batches(1)[0]
         with pytest.raises(tf.errors.InvalidArgumentError, match="hidden"):
             model.train_on_batch(x * np.nan, y)
 
+    @pytest.mark.core
     def test_diagnose_reports_the_error_of_the_kernels_asked_for(self):
         model, (x, y) = compiled(classifier("mixed_bfloat16", batch_norm=False)), batches(1)[0]
         wide, half = (mg.diagnose(model, x, y, kernels=k).rows[0] for k in ("float32", "emulated"))
@@ -236,6 +247,7 @@ class TestLongSums:
         cotangent[0] = 1e-3
         assert weight_gradient_error(run, tf.matmul, x, tf.ones([4, 2]), cotangent, scale) < 3e-4
 
+    @pytest.mark.each_once
     @pytest.mark.slow
     def test_a_segmentation_head_with_a_rare_class(self, run, scale):
         random, pixels = np.random.default_rng(0), (16, 512, 512)
@@ -329,6 +341,7 @@ class TestAroundIt:
             )
             assert relative_error(function(self.X), expected) < limit
 
+    @pytest.mark.core
     @pytest.mark.parametrize("rescale", [True, False])
     def test_an_unknown_batch_size(self, rescale):
         by_weight = lambda model, f, tape: (
@@ -336,6 +349,7 @@ class TestAroundIt:
         )
         self.check(by_weight, tape=functools.partial(EMULATED, rescale=rescale))
 
+    @pytest.mark.core
     def test_a_size_that_depends_on_the_data(self):
         def program(model, f, tape):
             chosen = lambda x: tf.reduce_sum(f(tf.boolean_mask(x, x[:, 0, 0] > -0.6)))
@@ -343,6 +357,7 @@ class TestAroundIt:
 
         self.check(program)
 
+    @pytest.mark.core
     @pytest.mark.parametrize("jit", [False, True])
     @pytest.mark.parametrize("batch", [1, 8])
     def test_a_batch_axis_that_only_a_run_can_tell_from_a_broadcast(self, batch, jit):
@@ -356,6 +371,7 @@ class TestAroundIt:
         expected = gradient(tf.matmul, self.X, w, tape=STOCK_TAPE)
         assert_close(function(self.X, w), expected, 2e-3, 5e-3)
 
+    @pytest.mark.core
     def test_a_loop_and_a_branch(self):
         def program(model, f, tape):
             step = lambda i, x: (
@@ -369,6 +385,8 @@ class TestAroundIt:
 
         self.check(program)
 
+    @pytest.mark.core
+    @pytest.mark.each_once
     @pytest.mark.slow
     @pytest.mark.parametrize(
         ("outer", "size"), [(EMULATED, 1e-12), (STOCK_TAPE, 1.0)], ids=["ours", "stock"]
@@ -389,6 +407,7 @@ class TestAroundIt:
         expected = second_order("float32", STOCK_TAPE, STOCK_TAPE)
         assert relative_error(second_order("mixed_float16", EMULATED, outer), expected) < 0.02
 
+    @pytest.mark.core
     def test_a_zero_cotangent_has_a_second_order(self, run):
         w = tf.constant([[0.5, 0.25], [2.0, 1.0]], "float16")
         energy = lambda x: tf.cast(tf.cast(x, "float16") @ w @ w, "float32") ** 2 / 2
@@ -399,6 +418,7 @@ class TestAroundIt:
         both = array(w) @ array(w)
         assert_close(product, np.ones((1, 2)) @ both @ both.T, 2e-3)
 
+    @pytest.mark.core
     def test_tf_vectorized_map_and_jacobians(self, run):
         def per_example(policy, tape):
             keras.utils.set_random_seed(0)
@@ -409,6 +429,7 @@ class TestAroundIt:
         expected = per_example("float32", STOCK_TAPE)(self.X)
         assert relative_error(run(per_example("mixed_float16", EMULATED), self.X), expected) < 0.005
 
+    @pytest.mark.core
     @pytest.mark.parametrize("name", ["gelu", "norm"])
     def test_a_source_inside_a_fused_rule_gets_its_adjoint(self, run, name):
         def program(x, tape):
@@ -428,6 +449,7 @@ class TestAroundIt:
             run(lambda x: program(x, EMULATED), self.X), program(self.X, STOCK_TAPE), 0.01, 0.01
         )
 
+    @pytest.mark.core
     def test_a_watched_constant_of_a_norm_gets_its_adjoint(self, run):
         def program(x, tape):
             wide = lambda x: tf.cast(tf.cast(x, "float16"), "float32")
@@ -442,6 +464,7 @@ class TestAroundIt:
             run(lambda x: program(x, EMULATED), self.X), program(self.X, STOCK_TAPE), 0.01, 0.01
         )
 
+    @pytest.mark.core
     @pytest.mark.parametrize("jit", [False, True])
     def test_a_gradient_is_saved_as_a_saved_model(self, tmp_path, jit):
         w = normal(4, 4, dtype=tf.float16)

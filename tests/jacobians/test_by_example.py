@@ -103,6 +103,7 @@ def check(make, run):
     return slow
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", APART)
 def test_examples_that_stay_apart_share_one_pass(name):
     assert not check(APART[name], lambda f: tf.function(f, autograph=False)())
@@ -113,6 +114,7 @@ def test_examples_that_interact_are_right(name):
     check(NEAR_MISSES[name], lambda f: tf.function(f, autograph=False)())
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("make", [APART["laplacian"], NEAR_MISSES["batch norm"]])
 def test_in_each_way_of_running(make, run):
     check(make, run)

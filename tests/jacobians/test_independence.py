@@ -140,6 +140,7 @@ def test_axes_that_a_graph_computes(axis):
     check(lambda x: tf.nn.softmax(x, axis), mixes=axis == 0, run=run)
 
 
+@pytest.mark.shortcut
 @looping
 def test_random_chains_of_ops(seed):
     random, table = np.random.default_rng(seed), OPS | UNKNOWN
@@ -158,6 +159,7 @@ def test_random_chains_of_ops(seed):
     check(middle, mixes=mixes, run=run)
 
 
+@pytest.mark.quick
 @looping
 def test_a_sparse_product_over_the_batch(run_without_xla):
     matrix = tf.sparse.from_dense([[1.0, 1], [0, 1]])

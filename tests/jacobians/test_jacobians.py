@@ -36,6 +36,8 @@ def stock(function, x, method="jacobian"):
     return jacobian(function, x, method, STOCK_TAPE, experimental_use_pfor=False)
 
 
+@pytest.mark.core
+@pytest.mark.quick
 @every_way
 @both_methods
 def test_every_way_matches_the_stock_loop(run, method, way):
@@ -43,6 +45,7 @@ def test_every_way_matches_the_stock_loop(run, method, way):
     assert_close(run(lambda x: jacobian(model, x, method, **way), x), stock(model, x, method))
 
 
+@pytest.mark.each_once
 @both_methods
 @pytest.mark.parametrize("pfor", [True, False])
 @pytest.mark.parametrize(
@@ -113,6 +116,7 @@ def test_an_empty_input(way, spec):
         assert [j.shape for j in function(tf.ones([0, 3]))] == [(0, 3, 0, 3), (0, 3, 3)]
 
 
+@pytest.mark.each_once
 @every_way
 @both_methods
 @pytest.mark.parametrize("spec", [None, (None, None), (None, 3)])
@@ -206,6 +210,7 @@ def random_program(seed):
     return function, {"jacobian": kind != 2, "batch_jacobian": kind == 0}
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize(
     "seed", [*range(6), *(pytest.param(each, marks=pytest.mark.slow) for each in range(6, 18))]
 )
@@ -222,6 +227,7 @@ def test_modes_and_chunks_agree_on_random_programs(run_without_xla, method, seed
             assert_close(run_without_xla(compute, x), expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.each_once
 @every_way
 @pytest.mark.parametrize("outer", [mg.GradientTape, STOCK_TAPE], ids=["ours", "stock"])
 def test_a_jacobian_can_be_differentiated_again(run, way, outer):
@@ -237,6 +243,7 @@ def test_a_jacobian_can_be_differentiated_again(run, way, outer):
     assert_close(ours, expected, rtol=1e-4)
 
 
+@pytest.mark.each_once
 @every_way
 @pytest.mark.usefixtures("kernels")
 def test_a_tiny_row_is_not_lost_beside_a_large_one_at_either_order(run_without_xla, way):
@@ -278,6 +285,7 @@ class TestEagerCache:
         monkeypatch.setattr(cache, "_trace", lambda *args: made.append(1) or trace(*args))
         return made
 
+    @pytest.mark.core
     def test_new_weights_masks_constants_and_indices_reuse_the_trace(self, traces):
         model, called = mlp(3, 4, 3, activation="relu"), tf.function(tf.sin, autograph=False)
         for seed in range(3):
@@ -290,6 +298,7 @@ class TestEagerCache:
             assert_close(jacobian(function, x), stock(function, x))
         assert len(traces) == 1
 
+    @pytest.mark.core
     def test_another_axis_or_attribute_gets_its_own_trace(self, traces):
         x = normal(3, 3)
         for axis, alpha in ((0, 0.1), (1, 0.1), (1, 0.2)):
@@ -297,11 +306,13 @@ class TestEagerCache:
             assert_close(jacobian(function, x), stock(function, x))
         assert len(traces) == 3
 
+    @pytest.mark.core
     def test_a_closure_is_never_reused(self):
         for factor in (2.0, 3.0):
             scaled = tf.custom_gradient(lambda x, k=factor: (x + 0, lambda dy: dy * k))
             assert_close(jacobian(scaled, normal(2)), factor * np.eye(2))
 
+    @pytest.mark.core
     def test_it_is_bounded_and_holds_no_tensors(self, monkeypatch):
         monkeypatch.setattr(cache, "CAPACITY", 2)
         for size in (2, 3, 4):

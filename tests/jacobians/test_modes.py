@@ -204,6 +204,7 @@ SPATIAL = {
 }
 
 
+@pytest.mark.each_once
 @pytest.mark.cells
 @pytest.mark.parametrize("name", SPATIAL)
 def test_convolutions_and_pooling_vectorize_in_both_modes(run, name):

@@ -74,6 +74,8 @@ def test_a_share_out_of_reach_gets_the_least_and_a_warning_with_it(deep):
     assert recomputed(step_of(model, 0.26), x)
 
 
+@pytest.mark.core
+@pytest.mark.quick
 @out_of_reach
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_a_mask_that_is_drawn_again_is_the_same_mask(copies, jit_compile):
@@ -231,6 +233,7 @@ def chain(x, length=6):
     return x
 
 
+@pytest.mark.each_once
 @out_of_reach
 @pytest.mark.parametrize(
     "outer", ["ours", "stock", "ours, of a call", "stock, of a call", "a Jacobian"]

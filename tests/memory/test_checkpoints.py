@@ -23,6 +23,8 @@ def nth(function, order):
     return function if not order else lambda x: gradient(nth(function, order - 1), x)
 
 
+@pytest.mark.core
+@pytest.mark.quick
 @pytest.mark.parametrize("remat", [keras.remat, tf.recompute_grad])
 def test_the_gradient_through_dropout_has_the_outputs_mask(run, remat):
     dropout, generator = layers.Dropout(0.5), tf.random.Generator.from_seed(0)

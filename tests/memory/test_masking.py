@@ -96,6 +96,7 @@ def widths(graph):
     return {shape[-1] for shape in products if shape[-1] > 4}
 
 
+@pytest.mark.each_once
 @both_ways
 @pytest.mark.parametrize("name", CROPPED)
 def test_hidden_columns_are_left_out(name, jit_compile):

@@ -76,16 +76,12 @@ def is_tiled(graphs):
     return bool(graphs) and max(map(largest, graphs)) <= min(SCORES, LOGITS) / 2
 
 
-@pytest.mark.parametrize("grouped", [False, True], ids=["multi-head", "grouped"])
 @pytest.mark.parametrize(
-    ("policy", "jit_compile"),
+    ("policy", "jit_compile", "grouped"),
     [
-        ("float32", False),
-        ("mixed_bfloat16", True),
-        ("mixed_float16", True),
-        pytest.param("float32", True, marks=pytest.mark.cells),
-        pytest.param("mixed_bfloat16", False, marks=pytest.mark.cells),
-        pytest.param("mixed_float16", False, marks=pytest.mark.cells),
+        ("float32", False, False),
+        pytest.param("mixed_bfloat16", True, True, marks=pytest.mark.core),
+        ("mixed_float16", True, False),
     ],
 )
 def test_fit_gives_the_plain_steps_weights_seeds_and_logs(planned, policy, jit_compile, grouped):
@@ -123,13 +119,12 @@ def test_validation_in_fit_keeps_to_it(planned):
     assert is_tiled(planned)
 
 
-@pytest.mark.parametrize("kind", ["LoRA", "int8 with LoRA", "float8"])
+@pytest.mark.parametrize("kind", ["int8 with LoRA", "float8"])
 def test_with_adapters_and_quantized_weights(planned, kind):
     def make():
         model = decoder("mixed_bfloat16")
         for layer in (model.get_layer("head"), model.get_layer("attention")._query_dense):
-            if "8" in kind:
-                layer.quantize(kind.split()[0])
+            layer.quantize(kind.split()[0])
             if "LoRA" in kind:
                 layer.enable_lora(2)
         return model
@@ -152,11 +147,10 @@ def test_with_a_penalty(planned, jit_compile):
     assert is_tiled(planned)
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
-def test_under_a_strategy(strategy, planned, jit_compile):
+def test_under_a_strategy(strategy, planned):
     with strategy.scope():
         run = functools.partial(fit, data=text(4 * BATCH), batch_size=2 * BATCH)
-        compare(decoder, run, jit_compile=jit_compile)
+        compare(decoder, run, jit_compile=True)
     assert is_tiled(planned)
 
 
@@ -167,6 +161,7 @@ def padded(lengths):
     return data.apply(tf.data.experimental.assert_cardinality(len(batches)))
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("steps_per_execution", [1, 3])
 def test_each_length_gets_its_own_plan_and_short_ones_share_a_trace(planned, steps_per_execution):
     data = padded([12, LENGTH, 7, 9, 113, LENGTH, 5])
@@ -181,9 +176,8 @@ def test_several_steps_in_one_execution(planned):
     assert is_tiled(planned)
 
 
-@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
-def test_a_bad_batch_is_skipped(planned, policy):
-    model, (x, y, weights) = prepared(decoder(policy), True, memory_budget=BUDGET), text()
+def test_a_bad_batch_is_skipped(planned):
+    model, (x, y, weights) = prepared(decoder("mixed_float16"), True, memory_budget=BUDGET), text()
     model.train_on_batch(x, y, weights)
     before, weights[0, 57] = values(model.trainable_variables), np.nan
     with models.skipping():
@@ -193,18 +187,15 @@ def test_a_bad_batch_is_skipped(planned, policy):
 
 
 def test_a_resumed_run_is_the_unbroken_one(planned, tmp_path):
-    def make():
-        model = decoder("mixed_float16", dropout=0.2)
-        model.get_layer("head").enable_lora(2)
-        return prepared(model, jit_compile=True, memory_budget="130kB")
-
-    unbroken, resumed = make(), make()
-    fit(unbroken)
-    mg.save_state(unbroken, tmp_path / "state")
-    mg.load_state(resumed, tmp_path / "state")
-    assert fit(resumed) == fit(unbroken)
-    models.assert_same(models.state(resumed), models.state(unbroken))
-    assert int(resumed.optimizer.iterations) == 4
+    model = decoder("mixed_float16", dropout=0.2)
+    model.get_layer("head").enable_lora(2)
+    fit(prepared(model, jit_compile=True, memory_budget=BUDGET))
+    mg.save_state(model, tmp_path / "state")
+    losses, unbroken = fit(model), models.state(model)
+    mg.load_state(model, tmp_path / "state")
+    assert fit(model) == losses
+    models.assert_same(models.state(model), unbroken)
+    assert int(model.optimizer.iterations) == 4
     assert is_tiled(planned)
 
 

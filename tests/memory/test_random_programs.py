@@ -78,6 +78,8 @@ def program(random, choices):
     return function, [normal(*shape, seed=index, dtype="float64") for index, shape in shapes]
 
 
+@pytest.mark.shortcut
+@pytest.mark.each_once
 @pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
 def test_random_programs_give_the_untiled_results(seed, jit_compile):
     random, tiled_ones = np.random.default_rng([seed, jit_compile]), 0

@@ -61,6 +61,8 @@ LOSSES = {
 }
 
 
+@pytest.mark.each_once
+@pytest.mark.quick
 @both_ways
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_head_with_any_loss_and_its_accuracy(name, jit_compile):
@@ -93,6 +95,7 @@ SCORES = {
 }
 
 
+@pytest.mark.each_once
 @both_ways
 @pytest.mark.parametrize("name", SCORES)
 def test_attention_by_hand(name, jit_compile):
@@ -111,6 +114,7 @@ PAIRS = {
 }
 
 
+@pytest.mark.each_once
 @both_ways
 @pytest.mark.parametrize("name", PAIRS)
 def test_all_pairs(name, jit_compile):
@@ -121,6 +125,7 @@ def test_all_pairs(name, jit_compile):
     check(energy, sources, jit_compile=jit_compile, whole=3 * LENGTH * WORDS, budget=150_000)
 
 
+@pytest.mark.each_once
 @both_ways
 @pytest.mark.parametrize("axes", [(0, 1), (1, None)], ids=["chamfer", "overall"])
 def test_a_minimum_is_compared_with_the_values_that_gave_it(axes, jit_compile):
@@ -179,6 +184,8 @@ def test_a_second_derivative(jit_compile):
         assert relative_error(ours, theirs) < 2e-5
 
 
+@pytest.mark.core
+@pytest.mark.each_once
 @both_ways
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
 @pytest.mark.parametrize("shape", [(LENGTH, WORDS), (3, LENGTH, 45)], ids=str)
@@ -245,6 +252,7 @@ def test_a_variable_that_is_written_and_then_read_parts_two_loops(jit_compile):
     assert loops_in(check(normalized, sources, jit_compile=jit_compile, whole=LENGTH * WORDS)) == 2
 
 
+@pytest.mark.core
 @both_ways
 def test_a_cast_that_waits_for_a_cotangent_keeps_no_tensor_whole(jit_compile):
     """Half precision has such waits, for a cotangent that a loop now hides or makes."""

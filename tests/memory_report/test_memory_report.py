@@ -23,6 +23,7 @@ def wide(**options):
     return model
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_the_peak_is_a_tanhs_input_result_and_cotangent(jit_compile):
     report = mg.memory_report(wide(jit_compile=jit_compile), *SPECS)

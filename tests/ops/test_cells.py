@@ -1,4 +1,4 @@
-"""Every row of the op table in every cell: half dtype, way of running, kernels and order."""
+"""Every row of the op table in half precision: by way of running, kernels and order."""
 
 import functools
 
@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 import mixedgrad as mg
+from tests.conftest import Runner
 from tests.ops.op_table import LONG, ROWS
 from tests.support import HALF, STOCK_TAPE, relative_error
 
@@ -81,8 +82,12 @@ def misses(rows, dtype, run, tapes):
 
 @pytest.mark.cells
 @pytest.mark.parametrize("part", range(PARTS))
-@pytest.mark.parametrize("dtype", HALF, ids=lambda dtype: dtype.name)
-def test_both_orders_match_float64_with_both_kernels(run, dtype, part):
+@pytest.mark.parametrize(
+    ("mode", "turn"), [("eager", 0), ("graph", 1), ("xla", 0), ("xla", 1)], ids=str
+)
+def test_both_orders_match_float64_with_both_kernels(mode, turn, part):
+    """In both half dtypes under XLA. Without it, one runs eagerly and the other in a graph."""
+    run, dtype = Runner(mode), HALF[(part + turn) % 2]
     rows = [row for row in ROWS[part::PARTS] if row.xla or run.mode != "xla"]
     tapes = {k: functools.partial(mg.GradientTape, kernels=k) for k in ("float32", "emulated")}
     assert misses(rows, dtype, run, tapes) == {}

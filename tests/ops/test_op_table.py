@@ -7,6 +7,8 @@ import mixedgrad as mg
 from tests.ops.op_table import LONG, ROWS
 from tests.support import HALF, STOCK_TAPE, array, assert_close, gradient, normal, relative_error
 
+pytestmark = pytest.mark.quick
+
 every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 
 

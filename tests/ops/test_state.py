@@ -11,6 +11,8 @@ import mixedgrad as mg
 from mixedgrad._rules import registry
 from tests.support import STOCK_TAPE, assert_close, gradient, normal
 
+pytestmark = pytest.mark.quick
+
 raw = tf.raw_ops
 ROWS = tf.constant([[1], [1]])
 SEED = {"seed": [1, 2]}

@@ -8,6 +8,8 @@ from scipy.special import expit, softmax
 import mixedgrad as mg
 from tests.support import STOCK_TAPE, array, assert_close, gradient
 
+pytestmark = pytest.mark.quick
+
 X = np.array([-40.0, -20, -9, -0.75, 0.5, 9, 20, 40])
 bell = lambda x: expit(x) * expit(-x)
 turn = lambda x: -np.tanh(x / 2) * bell(x)

@@ -23,6 +23,7 @@ def seen(monkeypatch):
     return shown
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("jit_compile", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "mixed_bfloat16"])
 def test_in_fit_it_sees_both_passes_the_update_and_the_metrics(seen, dtype, jit_compile):
@@ -59,6 +60,7 @@ def test_a_backward_pass_that_a_tape_records_is_changed_before_that_tape_reads_i
     assert len(inner) <= len(seen[1][0]) - sum(len(stage.ops) for stage in outer.stages)
 
 
+@pytest.mark.core
 @pytest.mark.filterwarnings("ignore:activation_memory=.* can't be reached")
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_a_loop_that_is_copied_after_the_update_reads_the_weights_before_it(jit_compile):

@@ -10,7 +10,10 @@ import mixedgrad as mg
 from tests.support import assert_close, normal
 
 # Keras says this of every model that is given a mask, though its layers use it.
-pytestmark = pytest.mark.filterwarnings("ignore:Layer 'inner' .* does not support masking")
+pytestmark = [
+    pytest.mark.core,
+    pytest.mark.filterwarnings("ignore:Layer 'inner' .* does not support masking"),
+]
 TOKENS, PADDED = np.array([[1, 2], [3, 4]]), np.array([[1, 2, 0, 0], [3, 4, 0, 0]])
 PENALTIES = {
     "jacobian": lambda layer: mg.layers.JacobianPenalty(layer, 1.0, projections=None),
@@ -49,6 +52,7 @@ def test_padding_leaves_a_penalty_as_it_is(make, penalty):
     assert_close(added_loss(model, np.pad(PADDED, [[0, 1], [0, 0]])), expected, 1e-3)
 
 
+@pytest.mark.quick
 def test_the_exact_value_counts_the_real_tokens(run):
     model = on_tokens(PENALTIES["jacobian"](layers.Dense(3, kernel_initializer="identity")))
     assert_close(added_loss(model, np.array([[1, 2, 0], [3, 0, 0]]), run), (6 + 3) / 2 / 2)

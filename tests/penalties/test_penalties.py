@@ -45,6 +45,8 @@ CLOSED_FORMS = [
 ]
 
 
+@pytest.mark.core
+@pytest.mark.quick
 @pytest.mark.parametrize(("penalty", "options", "expected"), CLOSED_FORMS)
 def test_closed_forms_on_a_linear_model(run, penalty, options, expected):
     layer, x = penalty(linear(), 0.5, **options), normal(4, 3)
@@ -137,6 +139,7 @@ def test_norms_have_a_finite_gradient_at_zero(run, penalty):
     )
 
 
+@pytest.mark.each_once
 @pytest.mark.slow
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize(
@@ -191,6 +194,7 @@ def in_model(kind, layer):
     )
 
 
+@pytest.mark.each_once
 @pytest.mark.slow
 @every_penalty
 @pytest.mark.parametrize(
@@ -265,6 +269,7 @@ def test_several_inputs_and_outputs_with_integers_left_out(options, expected):
     assert_close(added_loss(layer, {"a": same, "b": same, "n": tf.ones([2, 1], "int32")}), expected)
 
 
+@pytest.mark.each_once
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Layer .* does not support masking")
 @pytest.mark.filterwarnings("ignore:mixedgrad can't vectorize", "ignore:Under XLA, a penalty")
@@ -293,6 +298,7 @@ def test_a_large_input_is_not_rounded_by_the_wrapper():
     assert_close(layer(tf.constant([[70000.0]]), training=True), [[70]])
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize(
     "wrap",
     [

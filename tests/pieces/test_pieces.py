@@ -33,6 +33,7 @@ def counts(ops):
     return len(calls), sum("_XlaCompile" in op.node_def.attr for op in ops)
 
 
+@pytest.mark.quick
 def test_the_update_is_one_call_and_only_the_verdict_goes_to_the_host():
     ops = ops_of_a_step()
     assert counts(ops)[0] == 1
@@ -76,6 +77,7 @@ def gradient_function(model, **options):
     return mg.function(gradients, **options)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("build", [cnn, models.transformer])
 def test_tensorflow_compiles_the_marked_ops_and_tiny_gradients_stay_right(build):
     model = models.built(build, "mixed_float16")
@@ -96,6 +98,7 @@ def test_tensorflow_compiles_the_marked_ops_and_tiny_gradients_stay_right(build)
     assert relative_error(flat(ours), exact) < 1.1 * relative_error(flat(op_by_op), exact) < 0.05
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(
     ("cls", "policy"), [(steps.Supervised, "mixed_float16"), (steps.GAN, "mixed_bfloat16")]
 )
@@ -152,6 +155,7 @@ class Plain(optimizers.SGD):
     pass
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(
     ("cls", "device", "spec", "reason"),
     [

@@ -8,6 +8,8 @@ import tensorflow as tf
 import mixedgrad as mg
 from tests.support import assert_close, gradient, normal
 
+pytestmark = [pytest.mark.core, pytest.mark.quick]
+
 store = tf.Variable([0.0, 0.0])
 
 

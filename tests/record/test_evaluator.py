@@ -14,6 +14,8 @@ from mixedgrad._tf.runtime import key_of
 from mixedgrad._upstream import upstream
 from tests.support import assert_close, normal
 
+pytestmark = pytest.mark.quick
+
 
 def graph_of(function):
     return tf.function(function, autograph=False).get_concrete_function(normal(5)).graph

@@ -10,6 +10,8 @@ from mixedgrad._record import graph_nodes, snapshot
 from mixedgrad._tape.gradient_tape import record_of
 from tests.support import assert_close, normal
 
+pytestmark = pytest.mark.quick
+
 layers = keras.layers
 
 

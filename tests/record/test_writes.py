@@ -7,6 +7,8 @@ import tensorflow as tf
 import mixedgrad as mg
 from tests.support import assert_close, normal
 
+pytestmark = pytest.mark.quick
+
 WRITES = {
     "assign_sub": lambda v, rate: v.assign_sub(2 * rate),
     "Keras's assign": lambda v, rate: v.assign(v - 2 * rate),
@@ -21,7 +23,6 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(("write", "transform"), zip(WRITES, TRANSFORMS, strict=True))
 def test_a_path_through_a_variable_is_refused(run, write, transform):
     v = (keras.Variable if "Keras" in write else tf.Variable)(1.0)

@@ -10,6 +10,8 @@ from mixedgrad._rules import example_axis, registry
 from mixedgrad._tf import op_defs
 from tests.support import HALF, STOCK_TAPE, array, assert_close, gradient
 
+pytestmark = pytest.mark.quick
+
 BAD = [np.nan, np.inf, -np.inf, 0.0, -1.0, 1.0, 1e30]
 # These ops' slopes by their first inputs have no rule, or none at second order.
 FIXED = {"Betainc": 2, "Igamma": 1, "Igammac": 1, "Polygamma": 1, "Zeta": 1}

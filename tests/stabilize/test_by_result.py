@@ -26,6 +26,7 @@ def normalizing(given=False, spread=1000):
     return model
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("given", [False, True], ids=["adapted", "given"])
 def test_a_variance_that_float16_cannot_hold(tmp_path, given):
     model, exact = (in_policy(p, lambda: normalizing(given)) for p in ("mixed_float16", "float32"))
@@ -53,6 +54,7 @@ def test_rounding_that_ruins_the_result_within_the_range():
     assert (report.verdict, "changes the outputs" in report.reason) == ("not safe", True)
 
 
+@pytest.mark.core
 def test_a_constant_that_no_config_gives_again_gets_a_warning():
     class Shifted(layers.Layer):
         def build(self, shape):
@@ -76,6 +78,8 @@ def test_random_numbers_are_no_error():
     assert not plan.layers
 
 
+@pytest.mark.core
+@pytest.mark.each_once
 @pytest.mark.parametrize("name", ["LSTM", "GRU", "SimpleRNN"])
 @pytest.mark.parametrize("both_ways", [False, True])
 def test_a_recurrent_layer_runs_in_a_graph_after_its_repair(name, both_ways):
@@ -92,6 +96,8 @@ def test_a_recurrent_layer_runs_in_a_graph_after_its_repair(name, both_ways):
     assert np.isfinite(model.train_on_batch(x, np.ones((4, 1))))
 
 
+@pytest.mark.core
+@pytest.mark.each_once
 @pytest.mark.filterwarnings("ignore:The stock tape fails on this model")  # Before Keras 3.16.
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16", "mixed_bfloat16"])
 @pytest.mark.parametrize(
@@ -122,6 +128,7 @@ def test_a_quantized_model_gets_a_report(layer, mode, lora, policy):
     np.testing.assert_equal([each.numpy() for each in model.variables], before)
 
 
+@pytest.mark.core
 def test_a_model_on_which_the_stock_tape_fails_gets_a_report():
     """Its rule returns float32 for a half input, as those of Keras 3.15's int8 layers do."""
     wide_rule = tf.custom_gradient(lambda x: (x, lambda dy: tf.cast(dy, "float32")))
@@ -187,6 +194,6 @@ def test_every_built_in_layer(use):
         given = [each * size for each in x]
         report = mg.diagnose(model, given, np.zeros(2))
         plan = mg.stabilize(model, given)
-        in_a_graph = tf.function(lambda x: model(x, training=False), autograph=False)
         assert (report.verdict, bool(plan.layers)) == (verdict, size > 1), str(report)
-        assert relative_error(in_a_graph(given), exact(given, training=False)) < 0.02
+    in_a_graph = tf.function(lambda x: model(x, training=False), autograph=False)
+    assert relative_error(in_a_graph(given), exact(given, training=False)) < 0.02

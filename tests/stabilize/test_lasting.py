@@ -84,6 +84,7 @@ def test_in_methods_that_are_tf_functions():
     assert max(relative_error(each, exact(X)) for each in (model(X), model.own(X))) < 0.01
 
 
+@pytest.mark.core
 @with_int4
 def test_after_quantizing():
     model, exact = repaired()
@@ -92,6 +93,7 @@ def test_after_quantizing():
     assert relative_error(model(X), exact(X)) < 0.01
 
 
+@pytest.mark.core
 def test_through_a_keras_file_uncompiled(tmp_path):
     model = repaired("Sequential")[0]
     model.save(tmp_path / "model.keras")
@@ -99,6 +101,7 @@ def test_through_a_keras_file_uncompiled(tmp_path):
     assert_same([loaded(X)], [model(X)])
 
 
+@pytest.mark.core
 @pytest.mark.slow
 @pytest.mark.skipif(KERAS < (3, 11), reason="Keras saves no layer that is in a dictionary's list.")
 @pytest.mark.parametrize("kind", cases.KINDS)
@@ -208,6 +211,7 @@ def test_in_a_clone(kind):
     assert_same([clone(X)], [model(X)])
 
 
+@pytest.mark.core
 @pytest.mark.finetune
 def test_through_a_preset(tmp_path):
     import keras_hub
@@ -222,6 +226,7 @@ def test_through_a_preset(tmp_path):
     assert_same([loaded(x)], [backbone(x)])
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "float32"])
 def test_a_new_policy_ends_the_repair(tmp_path, policy):
     (model, exact), other = repaired(), cases.pair(policy=policy)[0]
@@ -234,6 +239,7 @@ def test_a_new_policy_ends_the_repair(tmp_path, policy):
     assert b"mixedgrad" not in zipfile.ZipFile(tmp_path / "plain.keras").read("config.json")
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("end", ["dropped", "loaded and dropped", "given another policy"])
 def test_the_patches_end_with_the_last_repair(tmp_path, end):
     def users():

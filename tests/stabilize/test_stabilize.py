@@ -21,6 +21,8 @@ from tests.support import (
 )
 from tests.training.models import assert_same, classifier, compiled, state
 
+pytestmark = pytest.mark.core
+
 X, Y = digits(64)
 SEEN, UNSEEN = X[:16], X[16:]
 
@@ -52,6 +54,8 @@ def test_a_norm_whose_squares_leave_the_range(run, kernels, x, problem):
     assert_close(run(lambda x: gradient(model, x), x), [[0.6, 0.8]], 1e-3)
 
 
+@pytest.mark.each_once
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", cases.KINDS)
 @pytest.mark.parametrize("policy", ["mixed_float16", "float16"])
 def test_only_the_large_branch_and_its_stream_are_moved(kind, policy):

@@ -10,6 +10,8 @@ from benchmarks import accuracy
 from benchmarks.emulation import EmulatedStockTape
 from tests.support import HALF, STOCK_TAPE, array, assert_close, gradient, mlp, normal
 
+pytestmark = pytest.mark.quick
+
 both_dtypes = pytest.mark.parametrize("dtype", HALF, ids=lambda dtype: dtype.name)
 
 
@@ -39,6 +41,7 @@ SUMS = {
 }
 
 
+@pytest.mark.core
 @both_dtypes
 @pytest.mark.parametrize("name", SUMS)
 def test_long_sums_of_ones_are_right(run, name, dtype):
@@ -212,10 +215,9 @@ problem_for = functools.lru_cache(2)(accuracy.Problem)
 def test_weight_gradients_of_whole_models(case, dtype):
     problem = accuracy.Problem(case, dtype)
     function = problem.function(mg.GradientTape)
-    runs = [function, tf.function(function, autograph=False)]
-    if "ReLU" not in case.name:  # XLA rounds the forward pass elsewhere, and flips other ReLUs.
-        runs.append(tf.function(function, autograph=False, jit_compile=True))
-    for run in runs:
+    xla = "ReLU" not in case.name  # XLA rounds the forward pass elsewhere, and flips other ReLUs.
+    compiled = tf.function(function, autograph=False, jit_compile=xla)
+    for run in [compiled] if "LSTM" in case.name else [function, compiled]:
         for scale in (1.0, 2.0**20) if dtype == "float16" else (1.0,):
             gradients = run(tf.constant(scale))
             assert problem.errors(gradients).max() < LIMITS.get((case.reference, dtype), 0.03)
@@ -231,11 +233,15 @@ def test_a_tiny_cotangent_crosses_a_called_function_unrounded(run):
     assert_close(run(lambda x: gradient(function, x), tf.ones(1)), [2e-12], atol=0)
 
 
-@pytest.mark.cells
-@pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
+@pytest.mark.optimized
 @pytest.mark.parametrize(
-    ("case", "dtype"),
-    [pytest.param(c, d, id=f"{c.name}-{d}") for c in accuracy.CASES for d in c.dtypes],
+    ("case", "dtype", "xla"),
+    [
+        pytest.param(case, dtype, xla, id=f"{case.name}-{dtype}-{'xla' if xla else 'graph'}")
+        for case in accuracy.CASES
+        for dtype in case.dtypes
+        for xla in ((True, False) if dtype == "float16" else (True,))
+    ],
 )
 def test_weight_gradients_of_whole_models_on_a_gpus_kernels(case, dtype, xla):
     problem = problem_for(case, dtype)

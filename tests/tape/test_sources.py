@@ -5,6 +5,8 @@ import tensorflow as tf
 import mixedgrad as mg
 from tests.support import assert_close
 
+pytestmark = [pytest.mark.core, pytest.mark.quick]
+
 
 class Wrapper:
     def __init__(self, variable):

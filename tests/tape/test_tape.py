@@ -18,6 +18,8 @@ from mixedgrad._tape import self_check
 from mixedgrad._tf import private
 from tests.support import STOCK_TAPE, assert_close, gradient, normal
 
+pytestmark = [pytest.mark.core, pytest.mark.quick]
+
 
 def test_variables_are_watched_as_they_are_read(run):
     w, frozen = tf.Variable(3.0), tf.Variable(2.0, trainable=False)

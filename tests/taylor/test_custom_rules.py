@@ -74,6 +74,7 @@ def by_stock_tapes(f, x):
     return nested_laplacian(f, x), nested(f, x, (1, 1, 1)), nested(f, x, (0, 2))
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("name", LINEAR)
 def test_a_linear_rule_is_nested_by_itself(run_without_xla, name):
     f = between_layers(LINEAR[name])
@@ -154,6 +155,7 @@ def test_an_eager_call_is_traced_once_for_each_rule_and_sees_new_values():
         assert len(cache._traces) == traces
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize(
     ("policy", "tape", "limit"),
     [

@@ -117,12 +117,14 @@ NETWORKS = {
 }
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("name", NETWORKS)
 def test_keras_layers(run, name):
     f = scalar(in_float64(*NETWORKS[name], shape=(2, 2, 1)))
     assert check(f, tf.reshape(X, [3, 2, 2, 1]), [(0, 1, 1)], run, 1e-6) == []
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("jit_compile", [False, True])
 @pytest.mark.parametrize("name", NETWORKS)
 def test_keras_layers_with_an_unknown_batch(name, jit_compile):
@@ -191,6 +193,7 @@ def test_a_branch_that_holds_an_op_with_no_forward_rule_takes_nested_tapes(run):
     assert_close(found, nested(curved, X, (0, 1)), 1e-9)
 
 
+@pytest.mark.core
 def test_closed_forms_to_the_tenth_order(run):
     x, orders = X[:, :1], range(1, 11)
     f = lambda x: tf.concat([tf.sin(2 * x), tf.exp(x) * x, 1 / (2 - x), tf.math.log(3 + x)], 1)

@@ -55,6 +55,7 @@ def test_mirrored_fit_gives_one_devices_weights_and_logs(strategy, options):
     assert_close(train(strategy.scope()), train(contextlib.nullcontext()), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.quick
 def test_a_mirrored_custom_loop_gives_one_devices_weights(strategy, run_without_xla):
     def train(strategy):
         with strategy.scope():
@@ -114,8 +115,9 @@ def keras_wrapper():
 @pytest.mark.parametrize(
     ("cls", "optimizer", "eager"),
     [
-        *((cls, None, False) for cls in (steps.GAN, steps.Twice, steps.Diffusion)),
-        (steps.GAN, None, True),
+        (steps.GAN, None, False),
+        pytest.param(steps.Twice, None, False, marks=pytest.mark.core),
+        (steps.Diffusion, None, False),
         (steps.GAN, keras_wrapper, True),
     ],
 )
@@ -155,6 +157,7 @@ def test_replicas_agree_on_a_spike_that_one_of_them_saw(strategy):
     assert_same(ours, train(clean))
 
 
+@pytest.mark.core
 @pytest.mark.slow
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
 def test_jit_compile_compiles_each_replicas_passes(strategy, policy):
@@ -307,6 +310,7 @@ def test_float8_scales_are_the_largest_of_the_replicas(strategy):
     assert mirrored.inputs_amax_history.numpy()[0] == 1
 
 
+@pytest.mark.core
 def test_a_skip_on_a_tpu_restores_every_cores_variable(strategy):
     copies = [_on(f"CPU:{index}", lambda: tf.Variable(1.0)) for index in range(2)]
     variable = tpu_values.TPUMirroredVariable(strategy, copies, tf.VariableAggregation.NONE)

@@ -38,6 +38,8 @@ def compiled(function, jit_compile, batch=None):
     return tf.function(function, [spec], jit_compile=jit_compile, autograph=False)
 
 
+@pytest.mark.core
+@pytest.mark.each_once
 @pytest.mark.filterwarnings("ignore:.*does not support masking")  # They do use the mask.
 @pytest.mark.parametrize("stack", STACKS)
 @pytest.mark.parametrize(("jit_compile", "policy"), [(False, "float32"), (True, "mixed_float16")])
@@ -51,6 +53,7 @@ def test_recurrent_layers_in_both_modes(stack, jit_compile, policy):
         assert relative_error(found, by_stock(exact, X)) < (1e-5 if policy == "float32" else 0.005)
 
 
+@pytest.mark.each_once
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["reverse", "forward"])
 @pytest.mark.parametrize("jit_compile", [False, True])

@@ -32,6 +32,7 @@ def by_a_loop(loss, weights, x):
     return [tf.stack(each) for each in zip(*rows, strict=True)]
 
 
+@pytest.mark.each_once
 @pytest.mark.slow
 @pytest.mark.parametrize("max_bytes", [None, 10_000, 1])
 def test_each_example_gets_the_masks_that_a_loop_gives_it(run, max_bytes):
@@ -77,6 +78,7 @@ def test_a_chunk_is_as_large_as_the_budget_allows():
     assert rows_at_once(2**20) * 3 * 4000 < 2**20  # The product, its cosine and the gradient.
 
 
+@pytest.mark.quick
 def test_each_kind_of_draw(run_without_xla):
     seeds, generator = keras.random.SeedGenerator(0), tf.random.Generator.from_seed(0)
     draws = (

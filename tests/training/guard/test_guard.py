@@ -33,12 +33,11 @@ def assert_leaves_no_trace(make, cause="the loss", dirty=DIRTY):
 
 
 def _cells():
-    """Each step in each mode, with the policies in turn. A few run with the quick tests."""
-    policies = "mixed_bfloat16", "mixed_float16"
+    """Each step under XLA and in one other mode, with the policies in turn."""
+    policies = "mixed_bfloat16", "mixed_float16", "float32"
     for index, cls in enumerate(steps.STEPS):
-        for position, mode in enumerate(MODES):
-            marks = () if (index % 2, position) == (0, index % 3) else pytest.mark.cells
-            yield pytest.param(cls, mode, policies[(index + position) % 2], marks=marks)
+        yield pytest.param(cls, "xla", policies[index % 2], marks=pytest.mark.cells)
+        yield cls, "eager" if index % 4 else "graph", policies[(index + 1) % 3]
 
 
 @pytest.mark.parametrize(("cls", "mode", "policy"), list(_cells()))
@@ -75,6 +74,8 @@ class TracedUpdate(steps.Supervised):
     update = tf.function(steps.Supervised.update)
 
 
+@pytest.mark.core
+@pytest.mark.each_once
 @every_mode
 @pytest.mark.parametrize("cls", [TracedCall, TracedUpdate])
 def test_what_a_function_that_was_traced_before_writes_is_restored(cls, mode):
@@ -139,6 +140,7 @@ def test_a_gan_with_wrapped_optimizers_skips_whole_and_keeps_its_scales(wrapper)
     assert history["loss_scale"] == [2**15]
 
 
+@pytest.mark.each_once
 @pytest.mark.slow
 @pytest.mark.parametrize("cls", [steps.GAN, steps.Accumulation])
 @pytest.mark.parametrize("wrapper", [keras.optimizers.LossScaleOptimizer, mg.LossScaleOptimizer])

@@ -23,6 +23,7 @@ CLEAN = batches(4)
 BAD = poisoned(CLEAN[0], np.nan)
 
 
+@pytest.mark.core
 def test_train_on_batch_returns_what_keras_does_and_still_tells_of_a_skip():
     model, stock = attached(), compiled(classifier("mixed_float16"))
     assert_close(model.train_on_batch(*CLEAN[0]), stock.train_on_batch(*CLEAN[0]), rtol=1e-3)
@@ -43,6 +44,7 @@ def epochs_of(*epochs):
     }
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
 def test_an_epoch_of_skips_logs_nan_and_keeps_the_best_checkpoint(tmp_path, steps_per_execution):
     model = mg.attach(classifier("mixed_float16"))
@@ -164,6 +166,7 @@ class ScalesByTheFirstScale(Clips):
         return tf.clip_by_global_norm(gradients, 0.5 * 2**15)[0]
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("eager", [False, True])
 @pytest.mark.parametrize(
     ("cls", "scale"),

@@ -56,12 +56,16 @@ class Line(keras.Model):
 both_ways = pytest.mark.parametrize("eager", [False, True], ids=["graph", "eager"])
 
 
+@pytest.mark.each_once
+@pytest.mark.core
+@pytest.mark.quick
 @both_ways
 @pytest.mark.parametrize("read", READINGS)
 def test_a_step_that_only_logs_the_scale_learns(read, eager):
     assert Line(READINGS[read], UNSCALED["mean"], eager=eager).after_a_step() == 0.5
 
 
+@pytest.mark.shortcut
 def test_random_steps_all_make_the_same_update(seed):
     random, targets = np.random.default_rng(seed), SCALED | UNSCALED
     for name in targets:
@@ -114,6 +118,7 @@ def test_a_graph_leaves_no_doubt_about_a_weighted_loss():
     assert Line(READINGS["variable"], weighted).after_a_step() == 2
 
 
+@pytest.mark.core
 @both_ways
 def test_two_optimizers_of_which_one_scales(eager):
     class Pair(keras.Model):

@@ -28,6 +28,7 @@ def regression(policy, optimizer, **options):
     return model
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize(
     ("policy", "options"),
     [

@@ -15,7 +15,10 @@ import mixedgrad as mg
 from mixedgrad._tf.patches import Patch
 from tests.support import STOCK_TAPE
 
+pytestmark = pytest.mark.quick
 
+
+@pytest.mark.core
 @pytest.mark.parametrize(
     "path",
     [

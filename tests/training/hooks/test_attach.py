@@ -25,6 +25,8 @@ MODES = [{"run_eagerly": True}, {}, {"steps_per_execution": 3}, {"jit_compile": 
 every_mode = pytest.mark.parametrize("mode", MODES, ids=str)
 
 
+@pytest.mark.core
+@pytest.mark.quick
 @every_mode
 def test_float32_fit_gives_the_stock_weights_and_logs_without_the_stock_tape(mode, monkeypatch):
     x, y = digits(100)
@@ -49,6 +51,7 @@ def test_float32_fit_gives_the_stock_weights_and_logs_without_the_stock_tape(mod
     assert tf.GradientTape is STOCK_TAPE
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float16"])
 @pytest.mark.parametrize("when", ["before compile", "after compile", "after fit"])
 def test_a_half_policy_brings_our_optimizer_and_keeps_its_progress(policy, when):
@@ -103,6 +106,7 @@ def test_a_models_own_step_runs_on_our_tape_and_other_threads_do_not():
     assert tuple(model.seen) == ("mixedgrad", "tensorflow")
 
 
+@pytest.mark.core
 def test_install_covers_every_model_and_thread_until_it_ends():
     model = own_step_model()
     fit(model, batches(1))
@@ -136,6 +140,7 @@ BAD = [
 ]
 
 
+@pytest.mark.each_once
 @every_mode
 @pytest.mark.parametrize(("policy", "value"), BAD)
 def test_skipped_steps_leave_no_trace(policy, value, mode):
@@ -157,6 +162,7 @@ def test_skipped_steps_leave_no_trace(policy, value, mode):
     )
 
 
+@pytest.mark.core
 def test_fit_gives_up_after_too_many_skips_with_the_model_intact():
     clean = batches(2)
     bad = poisoned(clean[0], np.nan)
@@ -194,6 +200,7 @@ class TwoOptimizers(keras.Model):
         return {}
 
 
+@pytest.mark.core
 def test_two_optimizers_skip_together():
     def train(pairs):
         keras.utils.set_random_seed(0)

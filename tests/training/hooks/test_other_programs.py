@@ -90,6 +90,7 @@ def maml():
     return [float(step()) for _ in range(3)]
 
 
+@pytest.mark.each_once
 @pytest.mark.slow
 @pytest.mark.parametrize("program", [variational_autoencoder, distillation, maml])
 @pytest.mark.parametrize(("policy", "tolerance"), [("float32", 1e-4), ("mixed_float16", 0.02)])

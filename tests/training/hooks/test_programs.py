@@ -190,6 +190,7 @@ PROGRAMS = [
 ]
 
 
+@pytest.mark.each_once
 @pytest.mark.cells
 @pytest.mark.parametrize("policy", TOLERANCES)
 @pytest.mark.parametrize("program", PROGRAMS)

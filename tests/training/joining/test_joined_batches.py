@@ -53,6 +53,7 @@ def test_two_sequences_are_weighed_by_their_real_tokens(jit_compile):
     assert type(model.optimizer) is keras.optimizers.SGD
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("jit_compile", [False, True])
 @pytest.mark.parametrize(
     ("count", "size", "moves"),
@@ -102,6 +103,8 @@ def unattached(model):
     return model
 
 
+@pytest.mark.each_once
+@pytest.mark.core
 @pytest.mark.parametrize("way", ["steps", "replicas", pytest.param("both", marks=pytest.mark.slow)])
 def test_a_batch_that_is_split_at_random(seed, way, four_replicas):
     random = np.random.default_rng([seed, len(way)])

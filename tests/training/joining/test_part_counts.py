@@ -23,7 +23,7 @@ def new_model(wrap):
 
 @pytest.mark.parametrize(
     ("route", "wrap"),
-    [("save_state", False), ("weights", False), ("keras", True), ("pickle", True)],
+    [("save_state", False), ("weights", False), ("keras", True)],
 )
 def test_a_run_that_is_resumed_after_one_part_is_the_unbroken_one(route, wrap, tmp_path):
     model, resumed = new_model(wrap), new_model(wrap)

@@ -9,6 +9,8 @@ import mixedgrad as mg
 from mixedgrad._training import gradients
 from tests.support import assert_close, normal, values
 
+pytestmark = pytest.mark.core
+
 optimizers = keras.optimizers
 
 
@@ -28,6 +30,7 @@ def bits(variables):
     return [np.asarray(each).tobytes() for each in values(variables)]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("dtype", "options"),
     [("float32", {}), ("float16", {"spike_factor": 10}), ("bfloat16", {"master_weights": False})],

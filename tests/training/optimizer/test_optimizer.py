@@ -126,6 +126,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.each_once
 @pytest.mark.slow
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 @pytest.mark.parametrize("name", BUILT_IN)

@@ -95,6 +95,7 @@ def test_a_compile_that_sets_its_own_optimizer_is_guarded(first, again):
     assert_same(model.get_weights(), before)
 
 
+@pytest.mark.quick
 def test_an_optimizer_that_is_assigned_after_compile_is_guarded():
     model = attached()
     model.optimizer = keras.optimizers.SGD()
@@ -102,6 +103,7 @@ def test_an_optimizer_that_is_assigned_after_compile_is_guarded():
         assert fit(model, [NAN])["skipped_steps"] == [1]
 
 
+@pytest.mark.quick
 def test_spike_factor_takes_effect_after_a_first_fit():
     model = mg.attach(classifier("mixed_bfloat16", batch_norm=False))
     model.compile("sgd", "mse")

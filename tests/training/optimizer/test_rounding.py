@@ -74,6 +74,7 @@ class TestRounding:
         np.testing.assert_array_equal(found, [*x[:-64], *[float(tf.bfloat16.max)] * 64])
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("name", BUILT_IN)
 @pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=pytest.mark.cells)])
 def test_every_optimizer_follows_its_float32_run_on_average(name, jit_compile):
@@ -107,6 +108,8 @@ def test_adam_holds_four_bytes_for_each_parameter():
         assert sum(each.nbytes for each in values(optimizer.variables)) // 1000 == expected
 
 
+@pytest.mark.core
+@pytest.mark.quick
 def test_slow_averages_decay(run_without_xla):
     weight, inner = ones(4096), optimizers.Adam(0.0, use_ema=True, ema_momentum=0.999)
     optimizer = recomputing(inner)
@@ -173,6 +176,7 @@ def model_with(master_weights=False, **options):
     return models.attached("bfloat16", optimizer, batch_norm=False)
 
 
+@pytest.mark.core
 def test_a_skip_leaves_no_trace_and_a_resumed_run_is_exact(tmp_path):
     pairs, plain, other = models.batches(6), model_with(), model_with()
     models.fit(plain, pairs)
@@ -198,6 +202,7 @@ def test_state_moves_between_the_two_kinds(tmp_path, saved_with_masters):
     models.assert_same(values(loaded.weights), values(saved.weights))
 
 
+@pytest.mark.core
 @pytest.mark.slow
 def test_swapping_in_the_averages_for_validation_damages_nothing():
     def weights(callbacks):

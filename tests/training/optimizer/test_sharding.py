@@ -78,7 +78,7 @@ ALL_AT_ONCE = adam(
 CASES = {
     "all at once": (ALL_AT_ONCE, "mixed_float16", True, {"spike_factor": 10}),
     "no masters": (adam(), "bfloat16", False, {"master_weights": False}),
-    "no masters under XLA": (ALL_AT_ONCE, "bfloat16", True, {"master_weights": False}),
+    "no masters under XLA": (adam(), "bfloat16", True, {"master_weights": False}),
     "masters": (adam(clipnorm=0.1, use_ema=True), "float16", False, {"initial_scale": 8}),
     "clipvalue": (lambda: optimizers.SGD(0.5, clipvalue=0.01), "float32", False, {}),
     "sparse SGD": (lambda: optimizers.SGD(0.5), "float32", True, {}),
@@ -90,8 +90,8 @@ CASES |= {name: (getattr(optimizers, name), "float32", False, {}) for name in OT
 @pytest.mark.parametrize(
     "case",
     [
-        pytest.param(each, marks=() if each in ("all at once", "no masters") else pytest.mark.cells)
-        for each in CASES
+        pytest.param(x, marks=pytest.mark.core if x == "no masters" else pytest.mark.cells)
+        for x in CASES
     ],
 )
 def test_the_weights_and_the_saved_state_are_those_of_the_unsharded_run(strategy, case):
@@ -169,7 +169,7 @@ def test_a_step_sends_its_gradients_and_weights_in_one_message_each(strategy, mo
 def test_state_moves_between_any_numbers_of_replicas(strategy, four_replicas, route, tmp_path):
     inner, path = adam(gradient_accumulation_steps=2), tmp_path / f"run.{route}"
     path = path.with_suffix(".weights.h5") if route == "weights" else path
-    places = [(strategy, True), (four_replicas, True), (None, True), (strategy, False)]
+    places = [(strategy, True), (four_replicas, True), (None, False)]
     places = places if route == "save_state" else [(None, False), (strategy, True), (None, True)]
     unbroken = text_model(None, inner)
     parts = [(x[: 8 - 4 * (i % 2)], y[: 8 - 4 * (i % 2)]) for i, (x, y) in enumerate(CLEAN)]

@@ -8,6 +8,8 @@ import tensorflow as tf
 from tests.support import assert_close, normal, values
 from tests.training.optimizer.test_conditional import bits, compiled_update, wrapped
 
+pytestmark = pytest.mark.core
+
 optimizers = keras.optimizers
 SHAPES = [(3, 2), (2,), (3, 2), (2,), (3, 2), (3, 2), (2,), (4,)]
 

@@ -75,6 +75,7 @@ def test_a_subclass_of_kerass_wrapper_is_kept_and_guarded():
     assert_same(model.get_weights(), train(CLEAN)[0].get_weights())
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("on_epoch", [False, True])
 def test_swapping_in_the_averages_reaches_half_variables(on_epoch):
     model, seen = attached("bfloat16", optimizers.SGD(0.5, use_ema=True, ema_momentum=0.9)), {}

@@ -77,6 +77,7 @@ def test_a_gans_soak_ends_as_a_clean_run(wrapped):
     assert_same(survivor, reference)
 
 
+@pytest.mark.each_once
 @pytest.mark.slow
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16"], ids=["Adam", "Keras's wrapper"])
 @pytest.mark.parametrize("built", [True, False])
@@ -158,6 +159,8 @@ def opened(file, **options):
     return model
 
 
+@pytest.mark.core
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "file", ["format1.keras", "format1.weights.h5", "format1-1", "keras_wrapper.keras"]
 )
@@ -170,6 +173,7 @@ def test_files_from_the_first_release_open_whole(file):
     assert_same(halves.outcome(model), expected.values())
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("file", ["format2.keras", "format2.weights.h5", "format2-1"])
 def test_files_with_spike_state_open_whole(file):
     """Written with Keras 3.10, after 12 good steps and a spike. Never regenerate these either."""

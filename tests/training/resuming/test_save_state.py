@@ -49,6 +49,7 @@ def resumed_beside(model, make, path, train=lambda model: fit(model, DATA)):
     return other
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", RUNS)
 def test_the_resumed_run_is_the_unbroken_one(tmp_path, name):
     model = RUNS[name]()

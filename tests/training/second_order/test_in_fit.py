@@ -99,6 +99,8 @@ def test_the_minimum_is_that_of_stock_keras_loss(kind, reduction, examples):
     assert_close(tf.constant(point()), expected.x, 0, 1e-5)
 
 
+@pytest.mark.core
+@pytest.mark.each_once
 @both
 @pytest.mark.parametrize("way", WAYS)
 def test_trials_leave_no_trace_and_see_one_dropout_mask(kind, way):
@@ -123,6 +125,7 @@ def test_trials_leave_no_trace_and_see_one_dropout_mask(kind, way):
     assert all(later < earlier for earlier, later in itertools.pairwise(losses))
 
 
+@pytest.mark.each_once
 @both
 @pytest.mark.parametrize("way", ["graph", "xla"])
 def test_a_nan_batch_is_skipped(kind, way):

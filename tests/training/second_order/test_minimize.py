@@ -70,6 +70,7 @@ def test_standard_problems_end_where_scipy_does(kind, name):
     assert_close(x, expected.x, 1e-5, 0)
 
 
+@pytest.mark.each_once
 @both
 def test_an_unknown_rate_is_found_and_then_nothing_changes(kind, run):
     rate, size = keras.Variable(2.0), tf.Variable([1.0])
@@ -154,6 +155,7 @@ def test_the_direction_is_that_of_bfgs_on_the_remembered_moves():
     assert_close(tf.constant(path[-1] - path[-2]), expected, 1e-8, 0)
 
 
+@pytest.mark.quick
 @both
 def test_a_nan_at_a_trial_point_shortens_the_step(kind, run_without_xla):
     x, optimizer = tf.Variable(0.5, dtype="float64"), kind()
@@ -245,6 +247,7 @@ def test_wrong_arguments_and_results_are_refused():
             make()
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("max_bytes", [None, 1000])
 def test_per_example_jacobians_match_the_stock_loop(run, max_bytes):
     model, x = mlp(2, 4, 3), normal(5, 2)
