@@ -12,7 +12,7 @@ from mixedgrad._ops import py_function
 from mixedgrad._record import recorder
 from mixedgrad._record.record import Record
 from mixedgrad._record.recorder import thread
-from mixedgrad._tf import runtime
+from mixedgrad._tf import moments, runtime
 from mixedgrad._tf.patches import held
 
 
@@ -172,6 +172,7 @@ _PATCHES = (
     runtime.patch_order_query(_wrap_order_query),
     runtime.patch_function_call(_wrap_function_call),
     takeover.PATCH,
+    *moments.PATCHES,
 )
 _ANNOUNCEMENTS = (
     runtime.patch_announcement(_wrap_announcement),

@@ -238,3 +238,10 @@ def test_an_exported_half_precision_lstm_is_differentiable(tmp_path):
     loaded = tf.saved_model.load(str(tmp_path))
     ours = gradient(loaded.serve, x)
     assert_close(ours, gradient(model, x, tape=STOCK_TAPE), atol=2e-3)
+
+
+def test_a_variances_second_derivative_counts_the_mean(run_without_xla):
+    """The Hessian of the variance of n numbers is 2 (I - 1/n) / n."""
+    slope = mg.grad(lambda x: tf.nn.moments(x, [0])[1])
+    row = run_without_xla(mg.grad(lambda x: slope(x)[0]), tf.constant([1.0, 2.0, 4.0, 9.0]))
+    assert_close(row, [3 / 8, -1 / 8, -1 / 8, -1 / 8])
