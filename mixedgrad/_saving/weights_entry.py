@@ -21,7 +21,7 @@ import numpy as np
 from keras.optimizers import Optimizer
 
 from mixedgrad._saving import recipe
-from mixedgrad._tf import keras_internals, keras_layers
+from mixedgrad._tf import keras_files, keras_internals, keras_layers
 from mixedgrad._training.optimizer import saved_state, wrapping
 from mixedgrad._training.optimizer.loss_scale import LossScaleOptimizer
 from mixedgrad._training.resuming import archive, inventory, settings, unlisted
@@ -63,6 +63,7 @@ def write(store: Any, entry: Entry) -> None:
 
 
 def read(store: Any) -> Entry | None:
+    keras_files.allow_any_order(store)
     group = store.get(NAME)
     if not list(group.keys()):
         return None

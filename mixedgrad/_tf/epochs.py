@@ -105,7 +105,8 @@ def seed_each_pass(
     adapter = epochs.data_adapter
 
     def dataset() -> Any:
-        with Patch(_context, "global_seed", lambda _, own=seed(): lambda: own):  # type: ignore[misc]
+        own = seed()
+        with Patch(_context, "global_seed", lambda _: lambda: own):
             return strategy.experimental_distribute_dataset(adapter.get_tf_dataset())
 
     if (

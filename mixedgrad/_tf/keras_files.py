@@ -1,6 +1,7 @@
 """The private functions through which all of Keras's files and clones pass."""
 
 import functools
+from typing import Any
 
 import keras
 
@@ -39,3 +40,9 @@ HUB_LORA_NOTES = "_lora_enabled_layers", "_lora_rank"
 def set_own_trainable(layer: keras.Layer, *, trainable: bool) -> None:
     """The public setter changes all variables and sublayers too."""
     layer._trainable = trainable
+
+
+def allow_any_order(store: Any) -> None:
+    """Keras 3.10 takes its first shard to be always the open one, and never goes back to it."""
+    if hasattr(store, "current_shard_path") and not hasattr(store, "_switch_h5_file"):
+        store.current_shard_path = store.current_shard_path.with_name("unknown")

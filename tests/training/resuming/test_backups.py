@@ -204,7 +204,8 @@ import os, signal, sys
 import tests.conftest
 from tests.training.resuming.test_backups import callbacks, run
 calls, fsync = iter(range(int(sys.argv[2]))), os.fsync
-os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL) if next(calls, None) is None else fsync(file)
+kill = lambda: os.kill(os.getpid(), signal.SIGKILL)
+os.fsync = lambda file: kill() if next(calls, None) is None else fsync(file)
 run("tf.data", 1, callbacks.BackupAndRestore(sys.argv[1], 1))
 """
     for calls in np.random.default_rng(0).integers(3, 12, 2):
