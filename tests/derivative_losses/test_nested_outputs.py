@@ -66,7 +66,8 @@ def test_a_result_that_is_no_batch_is_refused():
 
 
 def test_a_list_with_a_row_for_each_example_is_still_one_array():
-    found = mg.derivatives(lambda x: [row**2 for row in tf.unstack(x)], X)
+    with pytest.warns(UserWarning, match="may interact at Unpack"):
+        found = mg.derivatives(lambda x: [row**2 for row in tf.unstack(x)], X)
     assert_close(found, tf.linalg.diag(2 * X))
 
 

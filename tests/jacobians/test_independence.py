@@ -108,12 +108,18 @@ def network(middle):
 
 def check(middle, *, mixes, run=lambda function, x: function(x), tape=STOCK_TAPE):
     function, x = network(middle), normal(N, 2, dtype=tf.float64, seed=6)
-    slope = lambda x: gradient(function, x, tape=tape)
-    curves = [gradient(lambda x, j=j: slope(x)[:, j], x, tape=tape)[:, j] for j in range(2)]
+
+    def of_rows(rows):
+        """These examples' derivatives, which may share a pass only if they don't mix."""
+        slope = lambda x: gradient(lambda x: function(x)[rows], x, tape=tape)[rows]
+        curves = [gradient(lambda x, j=j: slope(x)[:, j], x, tape=tape)[rows, j] for j in range(2)]
+        return slope(x)[:, None], sum(curves)[:, None]
+
+    parts = [of_rows(slice(b, b + 1)) for b in range(N)] if mixes else [of_rows(slice(N))]
     warns = pytest.warns(UserWarning, match="examples may interact")
     with warns if mixes else contextlib.nullcontext():
         found = run(lambda x: mg.derivatives(function, x, ("jacobian", "laplacian")), x)
-    assert_close(found, [slope(x)[:, None], sum(curves)[:, None]], 1e-7, 1e-9)
+    assert_close(found, [np.concatenate(each) for each in zip(*parts, strict=True)], 1e-7, 1e-9)
 
 
 looping = pytest.mark.filterwarnings("ignore:mixedgrad can't vectorize")
@@ -168,7 +174,7 @@ def test_a_sparse_product_over_the_batch(run_without_xla):
         found = run_without_xla(
             lambda x: mg.derivatives(function, x, "laplacian"), tf.constant([[0.3], [1.0]])
         )
-    assert_close(found, [[-2 * np.sin(1.3)], [-2 * np.sin(1.3) - np.sin(1)]])
+    assert_close(found, [[-np.sin(1.3)], [-np.sin(1)]])
 
 
 def test_a_pooling_window_that_spans_examples_is_refused_in_forward_mode():

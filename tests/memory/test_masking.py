@@ -57,7 +57,7 @@ NEAR_MISSES = {
     "rows that see nothing": lambda s, q: once(s, (rows() >= columns()) & real(q)),
     "an empty first row": lambda s, q: once(s, rows() > columns()),
     "a weak mask": lambda s, q: once(s, rows() >= columns(), -3.0),
-    "products as low as the mask": lambda s, q: once(s * 1e4, rows() >= columns(), -1e4),
+    "scores as low as the mask": lambda s, q: once(s - 1e4, rows() >= columns(), -1e4),
     "a prefix from the data": lambda s, q: twice(s, (rows() >= columns()) | real(q)),
     "the last column": lambda s, q: twice(s, (rows() >= columns()) | (columns() >= LENGTH - 1)),
     "an overflow": lambda s, q: twice(s, tf.cast(rows() - columns(), tf.int8) >= 0),

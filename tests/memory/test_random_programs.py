@@ -10,7 +10,7 @@ from tests.memory.test_tiling import with_gradients
 from tests.support import normal, relative_error
 
 # A budget of 2 bytes asks for all the tiling that there is.
-pytestmark = pytest.mark.filterwarnings("ignore:A memory_budget of 2 B can't be met")
+pytestmark = pytest.mark.filterwarnings("ignore:A memory_budget of 1000 B can't be met")
 LENGTHS = (6, 6, 7, 12)  # Equal ones let an axis be mistaken for another.
 WIDENINGS = (
     lambda x, y: tf.matmul(x, y, transpose_b=True),

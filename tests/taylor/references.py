@@ -1,6 +1,7 @@
 """Derivatives of any order by nested stock tapes, and what Taylor mode must not need."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import tensorflow as tf
@@ -18,6 +19,13 @@ def nested(f, x, index):
         y = nested(f, x, index[:-1])
     slopes = tape.gradient(y, x, unconnected_gradients="zero")
     return tf.reshape(tf.reshape(slopes, [len(x), -1])[:, index[-1]], y.shape)
+
+
+def nested_apart(f, x, index):
+    """The same where examples interact: each one's by its own input, with the others held."""
+    with_row = lambda b, row: f(tf.concat([x[:b], row, x[b + 1 :]], 0))[b : b + 1]
+    rows = (nested(functools.partial(with_row, b), x[b : b + 1], index) for b in range(len(x)))
+    return tf.concat(list(rows), 0)
 
 
 def nested_laplacian(f, x):

@@ -8,7 +8,7 @@ import tensorflow as tf
 import mixedgrad as mg
 from mixedgrad._jacobians import cache
 from tests.support import STOCK_TAPE, assert_close, mlp, normal, relative_error
-from tests.taylor.references import nested, nested_laplacian, noting_fallbacks, scalar
+from tests.taylor.references import nested, nested_apart, nested_laplacian, noting_fallbacks, scalar
 
 X = normal(3, 4, dtype=tf.float64) / 2
 MIXER = normal(4, 4, dtype=tf.float64, seed=1) / 2
@@ -111,7 +111,7 @@ def test_any_other_rule_gets_true_cotangents_from_nested_tapes(reason):
     f = between_layers(NOT_TRANSPOSED[reason])
     with pytest.warns(UserWarning, match=f"nested tapes: .*{reason}"):
         (found,) = mg.partials(f, X, [(1, 1)])
-    assert_close(found, nested(f, X, (1, 1)), 1e-9)
+    assert_close(found, nested_apart(f, X, (1, 1)), 1e-9)
 
 
 def test_every_kind_can_take_nested_tapes(run):
@@ -126,6 +126,7 @@ def test_every_kind_can_take_nested_tapes(run):
         assert_close(run(every, X), (6 * z, 6 * z, np.tile([0, 24, 0, 0], (3, 1))))
 
 
+@pytest.mark.filterwarnings("ignore:mixedgrad can't vectorize")
 def test_a_rule_that_writes_or_reads_values_runs_only_on_true_cotangents():
     seen, largest = [], tf.Variable(1.0, dtype="float64")
     reading = with_rule(tf.sin, lambda dy, x, y: seen.append(dy.numpy()) or dy * tf.cos(x))
@@ -133,7 +134,7 @@ def test_a_rule_that_writes_or_reads_values_runs_only_on_true_cotangents():
     for f, reason in ((reading, "can't be traced"), (writing, "which has side effects")):
         with pytest.warns(UserWarning, match=reason):
             assert_close(mg.partials(f, X[:, :1], [(0, 0)])[0], -np.sin(X[:, :1]))
-    assert_close([seen[0], largest], [np.ones((3, 1)), 1])
+    assert_close([seen[0], largest], [np.eye(3)[:, :1], 0])  # The first pass, and the last.
 
 
 def test_a_rule_that_reads_its_own_result_takes_nested_tapes():

@@ -13,7 +13,7 @@ from keras import layers, ops
 
 import mixedgrad as mg
 from tests.support import array, assert_close, mlp, normal, relative_error
-from tests.taylor.references import nested, nested_laplacian, noting_fallbacks, scalar
+from tests.taylor.references import nested, nested_apart, nested_laplacian, noting_fallbacks, scalar
 
 X = normal(3, 4, dtype=tf.float64) / 2
 MIXER = normal(4, 4, dtype=tf.float64, seed=1) / 2
@@ -137,6 +137,7 @@ def test_keras_layers_with_an_unknown_batch(name, jit_compile):
     assert_close(traced(x), nested_laplacian(f, x), 1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:mixedgrad can't vectorize")
 def test_a_tensordot_over_an_unknown_batch_is_an_interaction():
     def f(x):
         pairs = tf.reshape(x, [-1, 2, 2])
@@ -145,7 +146,7 @@ def test_a_tensordot_over_an_unknown_batch_is_an_interaction():
     laplacian = lambda x: mg.derivatives(scalar(f), x, "laplacian")
     with pytest.warns(UserWarning, match="nested tapes: examples may interact"):
         found = tf.function(laplacian, [tf.TensorSpec([None, 4], "float64")])(X)
-    assert_close(found, nested_laplacian(scalar(f), X), 1e-9)
+    assert_close(found, sum(nested_apart(scalar(f), X, (i, i)) for i in range(4)), 1e-9)
 
 
 def test_a_called_function_is_seen_through(run):

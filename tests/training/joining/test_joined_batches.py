@@ -61,7 +61,10 @@ def test_two_sequences_are_weighed_by_their_real_tokens(jit_compile):
 )
 def test_any_batch_size_on_two_replicas(strategy, count, size, moves, jit_compile):
     model, x, y = linear((count,), strategy, jit_compile=jit_compile), np.eye(count), np.ones(count)
-    assert model.fit(x, y, size, shuffle=False, verbose=0).history == {"loss": [pytest.approx(1)]}
+    assert model.fit(x, y, size, shuffle=False, verbose=0).history == {
+        "loss": [pytest.approx(1)],
+        "skipped_steps": [0],
+    }
     for copy in model.weights[0].value.values:
         assert_close(copy, np.array(moves)[:, None])
     expected = np.mean((1 - np.array(moves)) ** 2)
@@ -135,7 +138,9 @@ def test_class_weights_and_the_other_reductions(reduction, strategy):
             model.set_weights([np.full((64, 10), 0.01), np.zeros(10)])
             loss = keras.losses.SparseCategoricalCrossentropy(reduction=reduction)
             model.compile(keras.optimizers.SGD(0.1, gradient_accumulation_steps=steps), loss)
-        return fitted(model, parts, class_weight=dict(enumerate(range(10)))), model.get_weights()
+        return fitted(model, parts, class_weight=dict(enumerate(range(10))))[
+            "loss"
+        ], model.get_weights()
 
     ours = trained(strategy.scope(), mg.attach, split(batches(1)[0], 3), 2)
     assert_close(ours, trained(contextlib.nullcontext(), unattached, batches(1)), rtol=1e-4)

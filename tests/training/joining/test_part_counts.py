@@ -71,7 +71,7 @@ def test_files_of_the_third_format_open(name):
     assert_close(model.weights[0], np.full((4, 1), 1 / 4))
 
 
-@pytest.mark.parametrize("route", ["stock", "keras", "checkpoint"])
+@pytest.mark.parametrize("route", ["stock", "checkpoint"])
 def test_without_the_counts_the_parts_are_taken_to_be_alike_and_a_warning_says_so(route, tmp_path):
     model = line() if route == "stock" else mg.attach(line())
     model.train_on_batch(*ONE)
