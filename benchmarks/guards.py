@@ -36,9 +36,13 @@ def _standard(name: str, policy: str, jit: bool) -> dict[str, Step]:
         model.compile(optimizer, loss, metrics=["accuracy"], jit_compile=jit)
         return _ready(mg.attach(model) if ours else model, models.batch_for(model, size))
 
+    def usual() -> keras.optimizers.Optimizer:
+        is_plain = policy == "float32"
+        return _adam() if is_plain else keras.optimizers.LossScaleOptimizer(_adam(), 2.0**4)
+
     return {
-        "stock": step(keras.optimizers.LossScaleOptimizer(_adam(), 2.0**4), ours=False),
-        name: step(mg.LossScaleOptimizer(_adam(), 2.0**4), ours=True),
+        "stock": step(usual(), ours=False),
+        name: step(usual(), ours=True),
         f"{name}, spike_factor": step(
             mg.LossScaleOptimizer(_adam(), 2.0**4, spike_factor=10), ours=True
         ),
@@ -81,8 +85,7 @@ def _adversarial(wrapped: bool, policy: str, jit: bool) -> dict[str, Step]:
     def step(wrapper: Any, ours: bool) -> Step:
         optimizer = (lambda: wrapper(_adam(), 2.0**4)) if wrapped else _adam
         model = models.built(lambda: _GAN(optimizer), policy)
-        # Holding one of our optimizers turns the guards on in float32.
-        model.compile(wrapper(_adam()), jit_compile=jit)
+        model.compile(optimizer=None, jit_compile=jit)
         return _ready(mg.attach(model) if ours else model, models.batch_for(model.critic, 64)[0])
 
     return {

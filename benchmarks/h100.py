@@ -20,7 +20,8 @@ OPERATIONS_PER_SECOND = {"f32": 494e12, "f16": 989e12, "bf16": 989e12}
 FLOAT8_OPERATIONS_PER_SECOND = 1979e12
 SECONDS_PER_LAUNCH = 2e-6
 
-# A `GpuTargetConfigProto`, with the figures of an H100 SXM.
+# A `GpuTargetConfigProto`, with the figures of an H100 SXM, but 100 times its memory. XLA would
+# slow a step that doesn't fit by recomputing, and that would flatter one that does.
 _TARGET = """
 platform_name: "CUDA"
 device_description_str: "NVIDIA H100 80GB HBM3"
@@ -29,7 +30,7 @@ dnn_version_info { major: 9 minor: 7 }
 gpu_device_info {
   cuda_compute_capability { major: 9 }
   core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
-  device_memory_size: 85000000000  memory_bandwidth: 3350000000000  l2_cache_size: 52428800
+  device_memory_size: 8500000000000  memory_bandwidth: 3350000000000  l2_cache_size: 52428800
   threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
   block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
   registers_per_block_limit: 65536  registers_per_core_limit: 65536
