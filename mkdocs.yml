@@ -23,7 +23,7 @@ nav:
   - precision.md
   - accelerators.md
   - training.md
-  - Resuming: resuming.md
+  - resuming.md
   - memory.md
   - float16.md
   - bad-batches.md

@@ -42,7 +42,7 @@ from mixedgrad._training.hooks.attach import attach, install, uninstall
 from mixedgrad._training.optimizer.loss_scale import LossScaleOptimizer
 from mixedgrad._training.resuming.state import load_state, save_state
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "GradientTape",
