@@ -83,7 +83,7 @@ def test_signature(name):
 
 
 @pytest.mark.slow
-def test_importing_patches_nothing():
+def test_importing_patches_only_keras_files_and_clones():
     script = """
 import sys, keras, tensorflow
 
@@ -95,7 +95,9 @@ def functions():
 before = functions()
 import mixedgrad
 after = functions()
-assert len(before) > 1000 and all(after[key] is value for key, value in before.items())
+owners = {value.__module__ for key, value in before.items() if after[key] is not value}
+expected = "saving.saving_lib", "legacy.saving.legacy_h5_format", "models.cloning"
+assert len(before) > 1000 and owners == {f"keras.src.{each}" for each in expected}, owners
 assert keras.saving.get_registered_object("mixedgrad>JacobianPenalty")
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=200)

@@ -248,6 +248,7 @@ def trained(scope, prepare, **options):
     prepare(models.compiled(model, keras.optimizers.SGD(0.1), **options))
     pairs = models.batches(2)
     history = models.fit(model, pairs, validation_data=pairs[0])
+    assert history.pop("skipped_steps", [0]) == [0]
     return [*values(model.variables), *history.values(), model.predict_on_batch(pairs[0][0])]
 
 

@@ -220,6 +220,7 @@ def test_fit_is_the_same_attached_or_not_and_logs_the_penalty(penalty, kind, jit
     history, weights = train(mg.attach)
     assert history["mine"][0] > 0 == history["mine"][1]
     assert "val_mine" not in history
+    assert history.pop("skipped_steps") == [0, 0]
     assert_close((history, weights), train(lambda model: model), rtol=1e-3, atol=1e-4)
 
 

@@ -190,6 +190,12 @@ PROGRAMS = [
 ]
 
 
+def with_float32s_mask(x, rate, dropout=tf.nn.experimental.stateless_dropout, **options):
+    """An attached model draws that in any dtype."""
+    is_kept = dropout(tf.ones_like(x, "float32"), rate, **options) > 0
+    return tf.where(is_kept, x / (1 - rate), tf.zeros_like(x))
+
+
 @pytest.mark.each_once
 @pytest.mark.cells
 @pytest.mark.parametrize("policy", TOLERANCES)
@@ -199,7 +205,9 @@ def test_a_program_gives_stocks_results(program, policy, tmp_path):
         (tmp_path / way).mkdir()
         return program(policy, prepare, tmp_path / way)
 
-    expected, attached = run("stock"), run("attached", mg.attach)
+    with mock.patch.object(tf.nn.experimental, "stateless_dropout", with_float32s_mask):
+        expected = run("stock")
+    attached = run("attached", mg.attach)
     with mg.install():
         installed = run("installed")
     for ours in (attached, installed):

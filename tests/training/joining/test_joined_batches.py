@@ -107,8 +107,14 @@ def unattached(model):
 
 
 @pytest.mark.each_once
-@pytest.mark.core
-@pytest.mark.parametrize("way", ["steps", "replicas", pytest.param("both", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "way",
+    [
+        pytest.param("steps", marks=pytest.mark.core),
+        "replicas",
+        pytest.param("both", marks=pytest.mark.slow),
+    ],
+)
 def test_a_batch_that_is_split_at_random(seed, way, four_replicas):
     random = np.random.default_rng([seed, len(way)])
     whole = [tagged(np.random.default_rng([seed, 0]), size) for size in (11, 11)]

@@ -138,6 +138,7 @@ def run_with_stops(source, seed, folder, random, **options):
 
 
 @pytest.mark.core
+@pytest.mark.each_once
 @pytest.mark.filterwarnings(*FILTERS)
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_seeded_run_that_is_stopped_at_random_steps(tmp_path, source, seed):
