@@ -20,6 +20,7 @@ from mixedgrad._rules.products import guarded, guarded_both_ways, is_seen_finite
 from mixedgrad._rules.slopes import CurvePart, Point, borrowed, unless, where
 from mixedgrad._taylor import expansions, series_rules
 from mixedgrad._taylor.series_rules import expanded, termwise
+from mixedgrad._tf import graphs
 from mixedgrad._vectorize import batching
 
 
@@ -213,6 +214,17 @@ def _balanced(shares: tf.Tensor, vector: tf.Tensor) -> tf.Tensor:
     return vector
 
 
+def _balanced_in_one_turn(shares: tf.Tensor, vector: tf.Tensor) -> tf.Tensor:
+    """The same, with the entry of a share above 1/2 made from the others' sums.
+
+    That takes more ops, but no sum waits for another, so XLA reads the rows once less.
+    """
+    is_top, zero = shares > 0.5, tf.zeros([], vector.dtype)
+    top, rest = _row_sums(tf.where(is_top, vector, zero)), _row_sums(tf.where(is_top, zero, vector))
+    at_top = guarded(vector, _row_sums(tf.where(is_top, zero, shares))) - guarded(rest, shares)
+    return tf.where(is_top, at_top, vector - guarded(top + rest, shares))
+
+
 def through_softmax(shares: tf.Tensor, vector: tf.Tensor) -> tf.Tensor:
     """The Jacobian is symmetric, so this serves both ways."""
     return _balanced(shares, guarded(vector, shares))
@@ -224,6 +236,8 @@ def _softmax_product(op: Op, vector: tf.Tensor) -> tf.Tensor:
         # Making the rounded probabilities sum to 1 again recovers the largest from the small ones,
         # and spares keeping the logits.
         shares /= _row_sums(shares)
+    elif shares.dtype == tf.float32 and graphs.under_xla():
+        return _balanced_in_one_turn(shares, guarded(vector, shares))
     return through_softmax(shares, vector)
 
 

@@ -111,3 +111,16 @@ def test_a_softmax_with_one_share_near_1(run):
         ]
 
     assert_close(run(program, logits), [rest, rest, -rest, rest[0], rest[0]], 1e-4, 0)
+
+
+def test_softmax_under_xla_on_both_sides_of_one_half(seed):
+    """Rows with a tie at 1/2, a near tie, no large share, and one that rounds to 1."""
+    rows = [[0, 0, -90], [1e-3, 0, -9], [0.1, 0.2, 0.3], [25, 0, 1], [0, 40, -3]]
+    x, c = (
+        np.array(rows, "float32"),
+        np.random.default_rng(seed).permuted(np.tile([1.0, 3, 8], (5, 1)), axis=1),
+    )
+    y = np.exp(x.astype(float)) / np.exp(x.astype(float)).sum(1, keepdims=True)
+    expected = y * np.einsum("bj,bij->bi", y, c[:, :, None] - c[:, None, :])
+    slope = mg.grad(lambda x: tf.reduce_sum(tf.nn.softmax(x) * c))
+    np.testing.assert_allclose(tf.function(slope, jit_compile=True)(x), expected, 1e-4, 1e-30)
