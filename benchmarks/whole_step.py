@@ -24,12 +24,16 @@ def bert() -> keras.Model:
     return keras_hub.models.BertTextClassifier(backbone, 2, preprocessor=None)
 
 
+def _policy(dtype: str) -> str:
+    return dtype if dtype == "float32" else f"mixed_{dtype}"
+
+
 def compiled_model(
     build: Callable[[], keras.Model], dtype: str, options: dict[str, Any] | None
 ) -> keras.Model:
     """A classifier with Adam and an accuracy metric: attached with `options`, or else stock's."""
-    model = models.built(build, f"mixed_{dtype}")
-    model.dtype_policy = f"mixed_{dtype}"  # By this, stock Keras adds its loss scale.
+    model = models.built(build, _policy(dtype))
+    model.dtype_policy = _policy(dtype)  # By this, stock Keras adds its loss scale.
     if options is not None:
         mg.attach(model, **options)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -55,7 +59,7 @@ def _classifier(build: Callable[[], keras.Model], batch: int, dtype: str, option
 def _llama(dtype: str, options: Any) -> str:
     from benchmarks import llama
 
-    model = llama.llama(llama.SMALL, f"mixed_{dtype}")
+    model = llama.llama(llama.SMALL, _policy(dtype))
     return accelerator.stablehlo_of_fit(
         model if options is None else mg.attach(model, **options), llama.specs(8, 1024)
     )
@@ -85,6 +89,6 @@ def main(out: pathlib.Path) -> None:
         [
             _row(folder, name, export, dtype)
             for name, export in (exports | {"Llama": _llama}).items()
-            for dtype in accelerator.DTYPES
+            for dtype in (*accelerator.DTYPES, "float32")
         ],
     )
