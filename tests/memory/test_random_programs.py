@@ -5,12 +5,13 @@ import pytest
 import tensorflow as tf
 
 import mixedgrad as mg
+from mixedgrad._memory import budgets
 from tests.memory.reading import largest, loops_in
 from tests.memory.test_tiling import with_gradients
 from tests.support import normal, relative_error
 
 # A budget of 2 bytes asks for all the tiling that there is.
-pytestmark = pytest.mark.filterwarnings("ignore:A memory_budget of 1000 B can't be met")
+pytestmark = pytest.mark.filterwarnings("ignore:A memory_budget of 2 B can't be met")
 LENGTHS = (6, 6, 7, 12)  # Equal ones let an axis be mistaken for another.
 WIDENINGS = (
     lambda x, y: tf.matmul(x, y, transpose_b=True),
@@ -81,13 +82,14 @@ def program(random, choices):
 @pytest.mark.shortcut
 @pytest.mark.each_once
 @pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
-def test_random_programs_give_the_untiled_results(seed, jit_compile):
+def test_random_programs_give_the_untiled_results(seed, jit_compile, monkeypatch):
+    monkeypatch.setattr(budgets, "_LEAST", 1)  # These programs are tiny, and must still be tiled.
     random, tiled_ones = np.random.default_rng([seed, jit_compile]), 0
     for _ in range(6):
         function, sources = program(random, STEPS if jit_compile else (*STEPS, below_the_largest))
         stock = tf.function(with_gradients(function, tf.GradientTape), jit_compile=jit_compile)
         step = with_gradients(function, mg.GradientTape)
-        tiled = mg.function(step, jit_compile=jit_compile, memory_budget=1000)
+        tiled = mg.function(step, jit_compile=jit_compile, memory_budget=2)
         results = (tf.nest.flatten(each(*sources)) for each in (tiled, stock))
         for ours, theirs in zip(*results, strict=True):
             assert relative_error(ours, theirs) < 1e-9 or np.abs(ours - theirs).max() < 1e-12
