@@ -85,7 +85,9 @@ def program(random, choices):
 def test_random_programs_give_the_untiled_results(seed, jit_compile, monkeypatch):
     monkeypatch.setattr(budgets, "_LEAST", 1)  # These programs are tiny, and must still be tiled.
     random, tiled_ones = np.random.default_rng([seed, jit_compile]), 0
-    for _ in range(6):
+    for count in range(12):
+        if count >= 6 and tiled_ones:  # Some programs can't be tiled, so a few seeds need more.
+            break
         function, sources = program(random, STEPS if jit_compile else (*STEPS, below_the_largest))
         stock = tf.function(with_gradients(function, tf.GradientTape), jit_compile=jit_compile)
         step = with_gradients(function, mg.GradientTape)
