@@ -1,5 +1,8 @@
 """Comparisons and small models that several test files share."""
 
+import contextlib
+import unittest.mock
+
 import keras
 import numpy as np
 import pytest
@@ -12,6 +15,19 @@ HALF = [tf.float16, tf.bfloat16]
 KERAS = tuple(map(int, keras.version().split(".")[:2]))
 with_int4 = pytest.mark.skipif(KERAS < (3, 11), reason="This Keras has no int4.")
 STOCK_TAPE = tf.GradientTape  # Taken before anything can rebind the name.
+
+
+@contextlib.contextmanager
+def plain_moments():
+    """For the stock tape as an oracle: before 2.22, TensorFlow's has a wrong second derivative."""
+
+    def moments(x, axes, keepdims=False):
+        mean = tf.reduce_mean(x, axes, keepdims=True)
+        variance = tf.reduce_mean(tf.square(x - mean), axes, keepdims=keepdims)
+        return tf.reshape(mean, tf.shape(variance)), variance
+
+    with unittest.mock.patch.object(tf.nn, "moments", moments):
+        yield
 
 
 def array(value):

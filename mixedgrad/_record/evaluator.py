@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from mixedgrad._record.graph_nodes import plain_nodes
 from mixedgrad._rules import Node, has_effects
-from mixedgrad._tf import composites, graphs, op_defs, rewiring
+from mixedgrad._tf import composites, graphs, moments, op_defs, rewiring
 from mixedgrad._tf.runtime import key_of
 
 Values = MutableMapping[int, Any]  # By key.
@@ -21,6 +21,8 @@ def run_again(node: Node, inputs: list[Any]) -> Sequence[tf.Tensor]:
             return op_defs.run(node.type, inputs, node.attr)
     if composites.has_known_gradient(node.op):  # A copy's rule would read the original's tensors.
         return inputs
+    if moments.is_stopped_mean(node.op):  # A copy would have lost the names that it is known by.
+        return [tf.identity(inputs[0])]
     if inputs and has_effects(node.type):  # A guarded step wouldn't hear of a copy's writes.
         return op_defs.run(node.type, inputs, node.attr)[: len(node.outputs)]
     return graphs.copy_op(node.op, inputs)

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from mixedgrad._rules import Adjoint, Node, declared
-from mixedgrad._tf import composites, graphs, rewiring, runtime
+from mixedgrad._tf import composites, graphs, moments, rewiring, runtime
 from mixedgrad._tf.runtime import key_of
 
 
@@ -28,6 +28,8 @@ def plain_nodes(ops: Iterable[tf.Operation]) -> list[Node]:
 def node_of(op: tf.Operation, key: Callable[[tf.Tensor], int] = key_of) -> Node:
     """With the rule that a custom gradient or an override map gave it."""
     node = plain_node(op, key)
+    if moments.is_stopped_mean(op):
+        return dataclasses.replace(node, type="Identity")
     name = None if op.type in graphs.CALLS else graphs.overridden_gradient(op)
     return node if name is None else _overridden_node(node, name)
 

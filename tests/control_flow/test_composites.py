@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import mixedgrad as mg
-from tests.support import STOCK_TAPE, assert_close, gradient, normal
+from tests.support import STOCK_TAPE, assert_close, gradient, normal, plain_moments
 
 # Keras 3.16 says this of its own recurrent layers.
 pytestmark = [
@@ -203,7 +203,8 @@ def test_keras_layers_match_the_stock_tape_at_second_order(run, name):
             [tf.reshape(g, [-1]) for g in outer.gradient(norm, model.trainable_weights)], 0
         )
 
-    expected = second(x, STOCK_TAPE)
+    with plain_moments():
+        expected = second(x, STOCK_TAPE)
     ours = run(lambda x: second(x, mg.GradientTape), x)
     assert_close(ours, expected, rtol=1e-3, atol=1e-4 * np.abs(expected).max())
 
@@ -240,8 +241,26 @@ def test_an_exported_half_precision_lstm_is_differentiable(tmp_path):
     assert_close(ours, gradient(model, x, tape=STOCK_TAPE), atol=2e-3)
 
 
-def test_a_variances_second_derivative_counts_the_mean(run_without_xla):
+@pytest.mark.parametrize("when", ["under the tape", "before", "in a loop, before"])
+def test_a_variances_second_derivative_counts_the_mean(run_without_xla, when):
     """The Hessian of the variance of n numbers is 2 (I - 1/n) / n."""
-    slope = mg.grad(lambda x: tf.nn.moments(x, [0])[1])
-    row = run_without_xla(mg.grad(lambda x: slope(x)[0]), tf.constant([1.0, 2.0, 4.0, 9.0]))
-    assert_close(row, [3 / 8, -1 / 8, -1 / 8, -1 / 8])
+    x = tf.constant([1.0, 2.0, 4.0, 9.0])
+    variance = direct = lambda x: tf.nn.moments(x, [0])[1]
+    if "loop" in when:
+        turn = lambda i, _, x: (i + 1, direct(x), x)
+        variance = lambda x: tf.while_loop(lambda i, *_: i < 2, turn, (0, 0.0, x))[1]
+    if "before" in when:
+        variance = tf.function(variance, autograph=False).get_concrete_function(x)
+    slope = mg.grad(lambda x: variance(x))
+    row = [3 / 8, -1 / 8, -1 / 8, -1 / 8]
+    assert_close(run_without_xla(mg.grad(lambda x: slope(x)[0]), x), row)
+    assert_close(run_without_xla(lambda x: mg.jvp(slope, (x,), (tf.eye(4)[0],))[1], x), row)
+
+
+def test_a_mean_that_the_user_stops_stays_stopped(run_without_xla):
+    def variance(x):
+        mean = tf.stop_gradient(tf.reduce_mean(x, keepdims=True))
+        return tf.reduce_mean(tf.math.squared_difference(x, mean))
+
+    row = run_without_xla(mg.grad(lambda x: mg.grad(variance)(x)[0]), tf.constant([1.0, 2.0]))
+    assert_close(row, [1, 0])

@@ -20,6 +20,7 @@ from tests.support import (
     gradient,
     mlp,
     normal,
+    plain_moments,
     relative_error,
 )
 from tests.training.models import batches, classifier, compiled
@@ -393,9 +394,6 @@ class TestAroundIt:
     )
     @pytest.mark.parametrize("jit", [False, True])
     def test_a_traced_gradient_is_differentiated_later(self, outer, size, jit):
-        if jit and keras.version().startswith("3.10."):
-            pytest.skip("This Keras stops the mean's gradient in a norm, so stock is off.")
-
         def second_order(policy, inner, outer):
             _, f = block(policy)
             first = tf.function(
@@ -404,7 +402,8 @@ class TestAroundIt:
             first(self.X)
             return gradient(lambda x: first(x) ** 2 * size, self.X, tape=outer)
 
-        expected = second_order("float32", STOCK_TAPE, STOCK_TAPE)
+        with plain_moments():
+            expected = second_order("float32", STOCK_TAPE, STOCK_TAPE)
         assert relative_error(second_order("mixed_float16", EMULATED, outer), expected) < 0.02
 
     @pytest.mark.core
