@@ -14,6 +14,7 @@ from mixedgrad._half_kernels import half_products
 from mixedgrad._half_kernels.kernel_choice import kernels_for
 from mixedgrad._rules import Adjoint, Op, Saves, Takes, example_axis, forms, register, rule, slicing
 from mixedgrad._rules.linear import multilinear
+from mixedgrad._rules.products import past_a_root
 from mixedgrad._rules.scaled import Scaled
 from mixedgrad._rules.stock import no_rule_error, stock
 from mixedgrad._tf import op_defs
@@ -37,8 +38,33 @@ def _in_half_kernels(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
     return half_products.pull_back(op, reading, dataclasses.replace(cotangent, kernels=kernels))
 
 
+def _may_sum_squares(op: Op, form: forms.Einsum) -> bool:
+    """Whether it multiplies a tensor by itself, or is a dot product of vectors."""
+    lengths = (
+        length
+        for slot in (0, 1)
+        for label, length in zip(form.labels[slot], op.inputs[slot].shape, strict=True)
+        if label not in form.labels[1 - slot]
+    )
+    return len(set(op.node.input_keys)) == 1 or all(length == 1 for length in lengths)
+
+
+def _past_a_root(op: Op, cotangent: tf.Tensor) -> tf.Tensor:
+    """As `past_a_root`, for the sums in which both factors of every term are zero."""
+    reading = forms.read(op)
+    if reading is None or not isinstance(form := reading.form, forms.Einsum):
+        return cotangent
+    if not _may_sum_squares(op, form):
+        return cotangent
+    a, b = (tf.cast(tf.not_equal(x, 0), tf.float32) for x in op.inputs)
+    pairs = ({0: a, 1: tf.ones_like(b)}, {0: tf.ones_like(a), 1: b})
+    return past_a_root(cotangent, tf.add_n([form.face(2, pair, None) for pair in pairs]))
+
+
 def _contraction(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     dtype, options = op.outputs[0].dtype, op.walker.options
+    if options.past_root and dtype.is_floating:
+        cotangent = _past_a_root(op, cotangent)
     if dtype not in HALF:
         mixed = any(value.dtype in HALF for value in op.inputs)
         return _in_float32(op.widened([cotangent]) if mixed else op, cotangent)

@@ -238,6 +238,9 @@ NORMS = {
     "power": lambda g: tf.reduce_sum(g**2, 1) ** 0.5,
     "tf.norm": lambda g: tf.norm(g, axis=1),
     "kernel": lambda g: tf.math.reduce_euclidean_norm(g, 1),
+    "einsum": lambda g: tf.sqrt(tf.einsum("bi,bi->b", g, g)),
+    "dot": lambda g: tf.sqrt(g[:, None] @ g[..., None])[:, 0, 0],
+    "gram": lambda g: tf.sqrt(tf.linalg.diag_part(tf.matmul(g, g, transpose_b=True))),
     "l2_loss": lambda g: tf.stack([tf.sqrt(2 * tf.nn.l2_loss(row)) for row in tf.unstack(g)]),
 }
 
@@ -255,7 +258,12 @@ def test_a_norm_has_a_slope_of_zero_at_zero(run):
         assert_close(found, (1 - 5**-0.5) * np.array([[1], [2]]))
 
 
-def test_so_has_the_norm_of_a_fused_activation_in_half_precision():
+def test_the_root_of_a_product_of_orthogonal_vectors_stays_steep(run):
+    root = lambda a: tf.sqrt(tf.einsum("i,i->", a, tf.constant([0.0, 1])))
+    assert np.isposinf(run(mg.grad(root), tf.constant([1.0, 0]))[1])
+
+
+def test_the_norm_of_a_fused_half_activation_has_a_slope_of_zero_at_zero():
     size = lambda x: tf.sqrt(tf.reduce_sum(tf.square(tf.tanh(x)), 1))
     tape = lambda: mg.GradientTape(kernels="emulated")
     slopes = tf.function(lambda x: gradient(size, x, tape=tape), jit_compile=True)
