@@ -12,7 +12,6 @@ import tensorflow as tf
 
 from mixedgrad._control_flow import lending
 from mixedgrad._dtypes import DIFFERENTIABLE, cast
-from mixedgrad._notices import warn_once
 from mixedgrad._rules import Adjoint, NoForwardModeError, Op, Pullback, Rerun, Takes, Walker, rule
 from mixedgrad._tf import composites
 
@@ -86,12 +85,11 @@ def _remembering(op: Op) -> _Remembered:
 
 @rule("PyFunc", "PyFuncStateless", takes=Takes.AS_GIVEN, rerun=Rerun.NEVER)
 def _numpy_function(op: Op, *cotangents: Adjoint) -> list[Adjoint]:
-    """It is often meant as a constant, as a matching or a weight is, so this only warns."""
-    warn_once(
-        "A tf.numpy_function lies between a source and a target, and is treated as a constant. "
-        "Say so with tf.stop_gradient, or give it a gradient with mixedgrad.host_call."
+    raise LookupError(
+        "Every op between a source and a target needs a gradient. Received: a tf.numpy_function, "
+        "which has none. Wrap it in tf.stop_gradient to treat its result as a constant, or give "
+        "it a gradient with mixedgrad.host_call."
     )
-    return [None] * len(op.inputs)
 
 
 @rule("EagerPyFunc", opaque=True)

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from mixedgrad._control_flow import calls
@@ -166,6 +167,20 @@ def _wrap_py_function(original: Callable[..., Any]) -> Callable[..., Any]:
     return py_func
 
 
+def _wrap_numpy_function(original: Callable[..., Any]) -> Callable[..., Any]:
+    """In eager mode it runs no op, so its results would pass for constants."""
+
+    def py_func_common(func: Any, inp: Any, *args: Any, **kwargs: Any) -> Any:
+        results = original(func, inp, *args, **kwargs)
+        if tf.executing_eagerly() and recorder.eager_records():
+            given = (x for x in inp if tf.is_tensor(x) or isinstance(x, keras.Variable))
+            made = list(filter(tf.is_tensor, tf.nest.flatten(results)))
+            recorder.on_op("PyFunc", list(map(tf.convert_to_tensor, given)), (), made, True)
+        return results
+
+    return py_func_common
+
+
 # A graph is its own record, so a tape in one needs only these.
 _PATCHES = (
     runtime.patch_variable_access(_wrap_variable_access),
@@ -183,5 +198,6 @@ _EAGER_PATCHES = (
     runtime.patch_slow_path_test(_wrap_slow_path_test),
     runtime.patch_slow_path(_wrap_slow_path),
     runtime.patch_py_function(_wrap_py_function),
+    runtime.patch_numpy_function(_wrap_numpy_function),
     _ANNOUNCEMENTS[0],
 )

@@ -37,7 +37,7 @@ _concrete = private(
 )
 _ops = private("tensorflow.python.framework.ops", "_gradient_registry", "uid")
 _gradients = private("tensorflow.python.ops.gradients_util", "PossibleTapeGradientTypes")
-_script = private("tensorflow.python.ops.script_ops", "_internal_py_func")
+_script = private("tensorflow.python.ops.script_ops", "_internal_py_func", "py_func_common")
 _default = private("tensorflow.python.ops.default_gradient", "shape_and_dtype")
 _util = private("tensorflow.python.eager.backprop_util", "IsTrainable")
 _variables = private("tensorflow.python.ops.resource_variable_ops", "BaseResourceVariable")
@@ -73,6 +73,7 @@ patch_order_query = functools.partial(Patch, _gradients, "PossibleTapeGradientTy
 patch_function_call = functools.partial(Patch, _concrete.ConcreteFunction, "_call_flat")
 patch_cotangent_signature = functools.partial(Patch, _default, "shape_and_dtype")
 patch_py_function = functools.partial(Patch, _script, "_internal_py_func")
+patch_numpy_function = functools.partial(Patch, _script, "py_func_common")
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 

@@ -11,7 +11,6 @@ from tensorflow.python.eager import context, execute
 from tensorflow.python.ops import list_ops
 
 import mixedgrad as mg
-from mixedgrad import _notices
 from mixedgrad._tape import gradient_tape
 from mixedgrad._tf import xla
 from tests.conftest import Runner
@@ -194,8 +193,7 @@ def python_functions():
     sine = lambda x: tf.py_function(tf.sin, [x], x.dtype)
     assert_close(GRAPH(lambda x: gradient(sine, x), X), tf.cos(X))
     for stateful in (False, True):
-        _notices._given.clear()
-        test_state.test_a_numpy_function_is_a_constant_and_says_so(stateful)
+        test_state.test_a_numpy_function_is_a_constant_only_if_it_is_called_one(GRAPH, stateful)
 
 
 def variables():

@@ -101,11 +101,14 @@ def test_a_missing_rule_raises_though_another_path_is_whole(run_without_xla, fun
 
 
 @pytest.mark.parametrize("stateful", [False, True])
-def test_a_numpy_function_is_a_constant_and_says_so(stateful):
-    function = lambda x: tf.numpy_function(np.sin, [x], x.dtype, stateful) * x
-    with pytest.warns(UserWarning, match="numpy_function.*constant.*host_call"):
-        found = tf.function(lambda x: gradient(function, x), autograph=False)(tf.constant(1.0))
-    assert_close(found, np.sin(1))
+def test_a_numpy_function_is_a_constant_only_if_it_is_called_one(run_without_xla, stateful):
+    sine = lambda x: tf.numpy_function(np.sin, [x], x.dtype, stateful)
+    slope = lambda f: run_without_xla(lambda x: gradient(lambda x: f(x) * x, x), tf.constant(1.0))
+    with pytest.raises(LookupError, match=r"numpy_function.*stop_gradient.*host_call"):
+        slope(sine)
+    assert_close(slope(lambda x: tf.stop_gradient(sine(x))), np.sin(1))
+    index = lambda x: tf.numpy_function(lambda x: np.int32(3), [x], tf.int32, stateful)
+    assert_close(slope(lambda x: tf.cast(index(x), x.dtype)), 3)
 
 
 @pytest.mark.parametrize("version", ["V2", "V3"])
