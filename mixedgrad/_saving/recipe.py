@@ -53,6 +53,11 @@ def has_unmergeable_adapters(layer: keras.Layer) -> bool:
     return is_both and all(np.any(each.numpy()) for each in inventory.adapters_of(layer))
 
 
+def _inputs_quantizer_of(layer: keras.Layer) -> Any:
+    """A sublayer is loaded by its policy alone, which doesn't say if its inputs are quantized."""
+    return keras.saving.serialize_keras_object(getattr(layer, "inputs_quantizer", None))
+
+
 def _of_a_layer(layer: keras.Layer) -> dict[str, Any]:
     weights, others, _ = keras_layers.own_variables(layer)
     is_quantized = layer.quantization_mode is not None and bool(weights or others)
@@ -63,6 +68,7 @@ def _of_a_layer(layer: keras.Layer) -> dict[str, Any]:
         "lora": settings.lora_of(layer),
         "unmergeable": has_unmergeable_adapters(layer),
         "quantized": keras_layers.policy_name(layer) if is_quantized else None,
+        "inputs_quantizer": is_quantized and _inputs_quantizer_of(layer),
         "notes": {k: v for k, v in vars(layer).items() if k in keras_files.HUB_LORA_NOTES},
     }
 
@@ -162,6 +168,12 @@ def prepare_layers(model: keras.Layer, recipe: Recipe) -> None:
 
 def restore_arithmetic(model: keras.Layer, recipe: Recipe) -> list[str]:
     """Makes it compute as the saved one did. Returns the paths of repaired layers that it lacks."""
+    for layer, saved in layers_in(model, recipe["layers"]):
+        own = _inputs_quantizer_of(layer)
+        wanted = saved.get("inputs_quantizer", own)
+        if saved["quantized"] and layer.quantization_mode and wanted != own:
+            layer.inputs_quantizer = keras.saving.deserialize_keras_object(wanted)
+            keras_layers.forget_traces(model)
     lacking = repairs.restore(model, recipe["moves"])
     if recipe["has_float32_parts"] and isinstance(model, keras.Model):
         choosing.apply_to(model)

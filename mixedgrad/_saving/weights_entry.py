@@ -122,6 +122,12 @@ def _is_same(layer: keras.Layer, saved: Saved, *, lora: Any) -> bool:
     return layer.quantization_mode == mode and settings.lora_of(layer) == lora
 
 
+def _can_become(layer: keras.Layer, saved: Saved) -> bool:
+    """`from_preset` with a `dtype` makes its model without the quantization."""
+    is_plain = layer.quantization_mode is None and not inventory.has_lora(layer)
+    return is_plain or _is_same(layer, saved, lora=None)
+
+
 def _layer_loaders(
     model: keras.Layer, entry: Entry, skipped: Container[int], *, may_skip: bool
 ) -> Loaders:
@@ -130,9 +136,11 @@ def _layer_loaders(
     adapted = [pair for pair in recipe.layers_in(model, entries) if id(pair[0]) not in skipped]
     unmergeable = [(layer, saved) for layer, saved in adapted if saved["unmergeable"]]
     for layer, saved in unmergeable:
-        if not (may_skip or any(_is_same(layer, saved, lora=x) for x in (None, saved["lora"]))):
+        if not (
+            may_skip or _can_become(layer, saved) or _is_same(layer, saved, lora=saved["lora"])
+        ):
             _refuse(layer, saved)
-    if any(_is_same(layer, saved, lora=None) for layer, saved in unmergeable):
+    if any(_can_become(layer, saved) for layer, saved in unmergeable):
         recipe.prepare_layers(model, entry["recipe"])
     weights = _weights_by_layer(model)
     for layer, saved in adapted:

@@ -51,3 +51,22 @@ def test_a_preset_predicts_as_its_task(tmp_path, quantized):
         assert_close(
             type(task.backbone).from_preset(str(tmp_path))(x), task.backbone(x), 1e-4, 1e-5
         )
+
+
+def test_a_quantized_head_comes_back_without_a_quantizer_for_its_inputs(tmp_path):
+    import keras_hub
+
+    backbone = keras_hub.models.GPT2Backbone(50, 1, 2, 16, 32, dtype="mixed_bfloat16")
+    task = keras_hub.models.GPT2CausalLM(backbone)
+    backbone.quantize("int4")
+    backbone.enable_lora(2)
+    for each in mg.attach(task).trainable_weights:
+        each.assign(each + 0.01)
+    x = keras.tree.map_structure(batch_for, backbone.input)
+    task.save(tmp_path / "task.keras")
+    task.save_to_preset(tmp_path / "preset")
+    preset = type(task).from_preset(
+        str(tmp_path / "preset"), preprocessor=None, dtype="mixed_bfloat16"
+    )
+    for loaded in (keras.saving.load_model(tmp_path / "task.keras"), preset):
+        assert_close(loaded(x), task(x), 0, 0)
