@@ -5,6 +5,7 @@ few CPUs have half arithmetic. On an accelerator they keep their half kernels, w
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,17 +13,42 @@ import tensorflow as tf
 from mixedgrad._dtypes import HALF, widen
 from mixedgrad._half_kernels import half_products
 from mixedgrad._half_kernels.kernel_choice import kernels_for
-from mixedgrad._rules import Adjoint, Op, Saves, Takes, example_axis, forms, register, rule, slicing
+from mixedgrad._rules import (
+    Adjoint,
+    Node,
+    Op,
+    Saves,
+    Takes,
+    example_axis,
+    forms,
+    register,
+    rule,
+    slicing,
+)
 from mixedgrad._rules.linear import multilinear
 from mixedgrad._rules.products import past_a_root
 from mixedgrad._rules.scaled import Scaled
-from mixedgrad._rules.stock import no_rule_error, stock
+from mixedgrad._rules.stock import no_rule_error, registered, stock
 from mixedgrad._tf import op_defs
 from mixedgrad._vectorize import batching
 from mixedgrad._vectorize.batched_convolutions import convolution
 
+_UNROUNDED = "XlaDotV2"  # A half kernel whose result is left in float32.
+
+
+def _read_unrounded(op: Op) -> forms.Reading:
+    reading = forms.read(op)
+    assert reading is not None, "XLA's product has operands of known rank."
+    return reading
+
+
+def _kernels_dtype(op: Op) -> tf.DType:
+    return (op.inputs if op.type == _UNROUNDED else op.outputs)[0].dtype
+
 
 def _in_float32(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
+    if op.type == _UNROUNDED:
+        return _read_unrounded(op).adjoints(op, cotangent)
     if op.type not in forms.CONVOLUTIONS:
         adjoints = stock(op, cotangent)
         return list(adjoints) if isinstance(adjoints, list | tuple) else [adjoints]
@@ -31,7 +57,7 @@ def _in_float32(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
 
 
 def _in_half_kernels(op: Op, cotangent: Scaled) -> list[Adjoint] | None:
-    dtype, kernels = op.outputs[0].dtype, kernels_for(op.node, op.walker.options)
+    dtype, kernels = _kernels_dtype(op), kernels_for(op.node, op.walker.options)
     reading = forms.read(op) if dtype in HALF and kernels != "float32" else None
     if reading is None or any(op.inputs[i].dtype != dtype for i in reading.inputs.values()):
         return None
@@ -62,7 +88,7 @@ def _past_a_root(op: Op, cotangent: tf.Tensor) -> tf.Tensor:
 
 
 def _contraction(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
-    dtype, options = op.outputs[0].dtype, op.walker.options
+    dtype, options = _kernels_dtype(op), op.walker.options
     if options.past_root and dtype.is_floating:
         cotangent = _past_a_root(op, cotangent)
     if dtype not in HALF:
@@ -92,7 +118,6 @@ _FORM: dict[str, Any] = {
     "terms": _terms,
 }
 _PRODUCT = _FORM | {"slicing": slicing.PRODUCT}
-register("XlaDotV2", slicing=slicing.PRODUCT)  # Only our rules make it, and they declare its rule.
 register("MatMul", **_PRODUCT, batching=batching.matrix_product, axis=example_axis.matrix_product)
 register(
     "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", **_PRODUCT, axis=example_axis.matrix_product
@@ -104,6 +129,30 @@ for _by_image, _by_filter, _convolution in forms.FAMILIES:
     _BY_IMAGE = slicing.Slicing([2], sizes=0)
     register(_by_image, **_SHARED, axis=example_axis.per_image_of(2), slicing=_BY_IMAGE)
     register(_by_filter, **_SHARED, slicing=slicing.FILTER_GRADIENT)
+
+
+def _unrounded_on_rows(op: tf.Operation, values: Sequence[batching.Operand], _: Any) -> Any:
+    *terms, result = _read_unrounded(_as_op(op)).form.labels  # type: ignore[union-attr]
+    has_rows = [isinstance(each, batching.Rows) for each in values]
+    left, right = ("Z" * rows + term for rows, term in zip(has_rows, terms, strict=True))
+    tensors = (x.along(0) if isinstance(x, batching.Rows) else x for x in values)
+    return batching.Rows(tf.einsum(f"{left},{right}->Z{result}", *map(widen, tensors)))
+
+
+def _as_op(op: Any) -> Op:
+    node = Node(_UNROUNDED, (), (), op.inputs, op.outputs, op=op)
+    return Op(node, [True, True], None)  # type: ignore[arg-type]
+
+
+def _for_the_stock_tape(op: Any, cotangent: tf.Tensor) -> list[Adjoint]:
+    """TensorFlow has no rule for it, and a LoRA layer has one in its forward pass."""
+    view = _as_op(op)
+    return _read_unrounded(view).adjoints(view, tf.cast(cotangent, op.inputs[0].dtype))
+
+
+register(_UNROUNDED, **_PRODUCT, batching=_unrounded_on_rows, axis=slicing.PRODUCT.axis)
+if registered(_UNROUNDED) is None:
+    tf.RegisterGradient(_UNROUNDED)(_for_the_stock_tape)
 
 
 @rule("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3", takes=Takes.AS_GIVEN)

@@ -42,9 +42,6 @@ def _saved_in(tensor: tf.Tensor) -> Any:
 
 
 def _terms_of(op: tf.Operation) -> Any:
-    if op.type == "XlaDotV2":
-        summed, _ = xla.product_axes(op.get_attr("dimension_numbers"))
-        return [op.inputs[0].shape[axis] for axis in summed[0]]
     terms = entry_for(op.type).terms
     return terms and terms(Op(plain_node(op), (), None))  # type: ignore[arg-type]
 

@@ -188,6 +188,8 @@ def read_convolution(op: Op) -> Reading:
 
 
 def _equation(op: Op) -> str:
+    if op.type == "XlaDotV2":
+        return xla.product_equation(op.get_attr("dimension_numbers"), *op.inputs)
     if op.type == "Einsum":
         return tf.compat.as_str(op.get_attr("equation"))
     names = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")

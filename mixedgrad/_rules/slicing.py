@@ -111,12 +111,8 @@ def _labels(node: Node) -> list[list[Any]]:
         terms = node.attr("equation").decode().replace("->", ",").split(",")
         return list(map(example_axis.labels_of, terms, values))
     if node.type == "XlaDotV2":
-        summed, batch = xla.product_axes(node.attr("dimension_numbers"))
-        left, right = ([(side, axis) for axis in range(ranks[side])] for side in range(2))
-        for own, other in zip((*summed[0], *batch[0]), (*summed[1], *batch[1]), strict=True):
-            right[other] = left[own]
-        free = [each for each in left + right if (each in left) != (each in right)]
-        return [left, right, [*(left[axis] for axis in batch[0]), *free]]
+        equation = xla.product_equation(node.attr("dimension_numbers"), *node.inputs)
+        return list(map(list, equation.replace("->", ",").split(",")))
     names = ("transpose_a", "transpose_b") if node.type == "MatMul" else ("adj_x", "adj_y")
     flip_left, flip_right = map(node.attr, names)
     matrices = ["ki" if flip_left else "ik", "jk" if flip_right else "kj", "ij"]

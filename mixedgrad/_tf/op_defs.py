@@ -10,6 +10,7 @@ import tensorflow as tf
 from mixedgrad._tf.private import private
 
 definition: Callable[[str], Any] = private("tensorflow.python.framework.op_def_registry", "get").get
+_xla_ops = private("tensorflow.compiler.tf2xla.ops.gen_xla_ops", "XlaDotV2")
 
 
 def is_stateful(op_type: str) -> bool:
@@ -39,7 +40,7 @@ def _keywords(op_type: str) -> tuple[list[str], dict[str, str]]:
 
 
 def _raw(op_type: str) -> Callable[..., Any]:
-    return getattr(tf.raw_ops, op_type)
+    return getattr(tf.raw_ops, op_type, None) or getattr(_xla_ops, op_type)
 
 
 def run(op_type: str, inputs: Sequence[Any], attr: Callable[[str], Any]) -> list[tf.Tensor]:

@@ -1,5 +1,6 @@
-"""Ops that only XLA can run, which have no gradient or batching rule, and ways to call on XLA."""
+"""Ops that only XLA can run, most with no gradient or batching rule, and ways to call on XLA."""
 
+import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -95,11 +96,19 @@ def float32_product(left: tf.Tensor, right: tf.Tensor, summed: Axes, batch: Axes
     return _ops.xla_dot_v2(left, right, numbers.SerializeToString(), "", tf.float32)
 
 
-def product_axes(attribute: bytes) -> tuple[Axes, Axes]:
-    """The `summed` and `batch` axes of such a product."""
-    numbers = _data.DotDimensionNumbers.FromString(attribute)
-    summed = numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions
-    return summed, (numbers.lhs_batch_dimensions, numbers.rhs_batch_dimensions)
+def product_equation(attribute: bytes, left: Any, right: Any) -> str:
+    """Such a product as an einsum."""
+    numbers, letters = _data.DotDimensionNumbers.FromString(attribute), iter(string.ascii_letters)
+    first, second = ([next(letters) for _ in range(len(x.shape))] for x in (left, right))
+    for own, other in zip(
+        (*numbers.lhs_contracting_dimensions, *numbers.lhs_batch_dimensions),
+        (*numbers.rhs_contracting_dimensions, *numbers.rhs_batch_dimensions),
+        strict=True,
+    ):
+        second[other] = first[own]
+    free = (each for each in first + second if (each in first) != (each in second))
+    result = [*(first[axis] for axis in numbers.lhs_batch_dimensions), *free]
+    return "{},{}->{}".format(*map("".join, (first, second, result)))
 
 
 def written_into(whole: tf.Tensor, piece: tf.Tensor, begin: tf.Tensor) -> tf.Tensor:

@@ -279,6 +279,23 @@ def slices():
     )
 
 
+def unrounded_product():
+    """Only XLA has it. Its operands are whole numbers, so that no rule rounds anything."""
+    w, x = tf.cast(tf.round(3 * normal(3, 4)), "bfloat16"), tf.round(3 * normal(2, 3, seed=1))
+    product = lambda x: xla.float32_product(tf.cast(x, w.dtype), w, ([1], [0]), ([], []))
+    slope = tf.broadcast_to(tf.transpose(tf.cast(w, x.dtype)), [2, 4, 3])
+
+    def derivatives(x):
+        with mg.GradientTape(persistent=True, kernels="emulated") as tape:
+            tape.watch(x)
+            y = product(x)
+            twice = tf.cast(y, w.dtype) @ tf.ones([4, 1], w.dtype)
+        jacobians = [tape.batch_jacobian(y, x, mode=mode) for mode in ("forward", "reverse")]
+        return *jacobians, tape.gradient(twice, x), gradient(product, x, tape=STOCK_TAPE)
+
+    assert_close(Runner("xla")(derivatives, x), (slope, slope, *[tf.reduce_sum(slope, 1)] * 2))
+
+
 PROGRAMS = {
     "stateless containers": functools.partial(containers, stateful=False),
     "stateful containers": functools.partial(containers, stateful=True),
@@ -290,5 +307,6 @@ PROGRAMS = {
     for each in (
         *(lists, list_sizes, eager_calls_and_constants, custom_gradients, python_functions),
         *(variables, slice_update, fused_rules, cudnn, quantizing, cuts, example_axes, slices),
+        unrounded_product,
     )
 }
