@@ -9,7 +9,8 @@ import keras
 from keras import layers
 
 from mixedgrad._float32_parts import layer_calls, running_statistics
-from mixedgrad._tf import keras_internals, keras_layers, keras_losses, own_methods
+from mixedgrad._lora import adapted_calls
+from mixedgrad._tf import adapters, keras_internals, keras_layers, keras_losses, own_methods
 from mixedgrad._tf.patches import Method
 
 # keras-hub's layers that compute positions or a threshold in their inputs' dtype, each with the
@@ -45,6 +46,16 @@ def _draws_or_adds(layer: keras.Layer) -> bool:
     return has_einsum or isinstance(layer, layers.RNN) or bool(keras_layers.own_variables(layer)[2])
 
 
+def _wrap_calls(layer: keras.Layer, *hooks: own_methods.Hook) -> None:
+    """LoRA's hook goes on before there are adapters, since `enable_lora` may come at any time."""
+    if isinstance(layer, adapters.LAYERS):
+        own_methods.wrap(layer, "call", *hooks, adapted_calls.with_adapters)
+        own_methods.wrap(layer, "quantized_call", adapted_calls.with_adapters)
+        own_methods.wrap(layer, "enable_lora", adapted_calls.enabling)
+    elif hooks:
+        own_methods.wrap(layer, "call", *hooks)
+
+
 def _to_a_layer(layer: keras.Layer) -> None:
     names = keras_layers.classes_in_keras_hub(layer)
     if "TimestepEmbedding" in names and keras_layers.sublayers(layer):
@@ -70,9 +81,9 @@ def _to_a_layer(layer: keras.Layer) -> None:
         if running_statistics.add_masters(layer):
             own_methods.wrap(layer, "call", running_statistics.on_masters)
     elif isinstance(layer, layers.Embedding):
-        own_methods.wrap(layer, "call", layer_calls.looking_up)
-    elif _draws_or_adds(layer):
-        own_methods.wrap(layer, "call", layer_calls.drawing_and_adding)
+        _wrap_calls(layer, layer_calls.looking_up)
+    else:
+        _wrap_calls(layer, *[layer_calls.drawing_and_adding] * _draws_or_adds(layer))
 
 
 def _after_building(original: Method, layer: keras.Layer) -> None:

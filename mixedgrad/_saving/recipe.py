@@ -16,7 +16,7 @@ from keras.optimizers import Optimizer
 from mixedgrad import _routes
 from mixedgrad._float32_parts import choosing
 from mixedgrad._stabilize import saving as repairs
-from mixedgrad._tf import keras_files, keras_internals, keras_layers
+from mixedgrad._tf import adapters, keras_files, keras_internals, keras_layers
 from mixedgrad._training import attachment
 from mixedgrad._training.gradients import parts_of
 from mixedgrad._training.hooks import attach
@@ -49,7 +49,7 @@ def require_known(recipe: Recipe) -> None:
 
 def has_unmergeable_adapters(layer: keras.Layer) -> bool:
     """Quantizing the sum again would round most of their effect away."""
-    is_both = inventory.has_lora(layer) and layer.quantization_mode is not None
+    is_both = adapters.has_lora(layer) and layer.quantization_mode is not None
     return is_both and all(np.any(each.numpy()) for each in inventory.adapters_of(layer))
 
 
@@ -152,7 +152,7 @@ def prepare_layers(model: keras.Layer, recipe: Recipe) -> None:
         for layer, saved in (pair for pair in pairs if pair[0].built):
             if saved["quantized"] and layer.quantization_mode is None:
                 layer.dtype_policy = saved["quantized"]
-            if saved["lora"] and not inventory.has_lora(layer):
+            if saved["lora"] and not adapters.has_lora(layer):
                 layer.enable_lora(**saved["lora"])
     for layer, saved in pairs:
         keras_files.set_own_trainable(layer, trainable=saved["trainable"])

@@ -21,7 +21,7 @@ import numpy as np
 from keras.optimizers import Optimizer
 
 from mixedgrad._saving import recipe
-from mixedgrad._tf import keras_files, keras_internals, keras_layers
+from mixedgrad._tf import adapters, keras_files, keras_internals, keras_layers
 from mixedgrad._training.optimizer import saved_state, wrapping
 from mixedgrad._training.optimizer.loss_scale import LossScaleOptimizer
 from mixedgrad._training.resuming import archive, inventory, settings, unlisted
@@ -46,7 +46,7 @@ def of(model: keras.Layer, skipped: Container[int] = (), *, is_merged: bool = Tr
         key: variable
         for layer, own in (_weights_by_layer(model) if is_merged else {}).items()
         for key, variable in own.items()
-        if inventory.has_lora(layer) and id(layer) not in skipped
+        if adapters.has_lora(layer) and id(layer) not in skipped
     }
     return {
         "recipe": recipe.of(model, skipped),
@@ -86,7 +86,7 @@ def _leave_out(store: Any) -> None:
 @contextlib.contextmanager
 def keras_part_for_saving(model: keras.Layer) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for layer in filter(inventory.has_lora, keras_internals.all_layers(model)):
+        for layer in filter(adapters.has_lora, keras_internals.all_layers(model)):
             if recipe.has_unmergeable_adapters(layer):
                 stack.enter_context(
                     keras_internals.shadowed(layer, "save_own_variables", _leave_out)
@@ -124,7 +124,7 @@ def _is_same(layer: keras.Layer, saved: Saved, *, lora: Any) -> bool:
 
 def _can_become(layer: keras.Layer, saved: Saved) -> bool:
     """`from_preset` with a `dtype` makes its model without the quantization."""
-    is_plain = layer.quantization_mode is None and not inventory.has_lora(layer)
+    is_plain = layer.quantization_mode is None and not adapters.has_lora(layer)
     return is_plain or _is_same(layer, saved, lora=None)
 
 

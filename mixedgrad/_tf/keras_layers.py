@@ -83,6 +83,11 @@ def is_augmentation(layer: keras.Layer) -> bool:
     return isinstance(layer, _images.BaseImagePreprocessingLayer)
 
 
+def is_built_in(definition: Any) -> bool:
+    """Whether a class or a function is one that Keras finds by its module when it loads a model."""
+    return definition.__module__.startswith(("keras.", "keras_hub."))
+
+
 def classes_in_keras_hub(layer: keras.Layer) -> list[str]:
     """The names of its class and bases that are keras-hub's, most of which it doesn't export."""
     return [cls.__name__ for cls in type(layer).__mro__ if cls.__module__.startswith("keras_hub.")]
@@ -92,7 +97,8 @@ def twin(layer: keras.Layer, **attributes: Any) -> keras.Layer:
     """A shallow copy with its class's own `call`. Other threads may be calling the layer itself."""
     other = object.__new__(type(layer))
     vars(other).update(vars(layer), **attributes)
-    del vars(other)["call"]
+    for name in ("call", "quantized_call"):
+        vars(other).pop(name, None)
     return other
 
 

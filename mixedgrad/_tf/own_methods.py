@@ -1,5 +1,6 @@
 """Wrapping a method of one object, and leaving its class alone."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,8 @@ Hook = Callable[..., Any]
 
 
 class _Wrapped:
-    def __init__(self, owner: Any, name: str, hook: Hook) -> None:
-        self._owner, self._name, self.hook = owner, name, hook
+    def __init__(self, owner: Any, name: str, hooks: tuple[Hook, ...]) -> None:
+        self._owner, self._name, self.hooks = owner, name, hooks
         own = vars(owner).get(name)  # Someone else may have given this one object a method.
         self._own: Any = own._own if isinstance(own, _Wrapped) else own
 
@@ -24,15 +25,14 @@ class _Wrapped:
 
     @unconverted
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.hook(self.__wrapped__, self._owner, *args, **kwargs)
+        method = self.__wrapped__
+        for hook in reversed(self.hooks):
+            method = unconverted(functools.partial(hook, method, self._owner))
+        return method(*args, **kwargs)
 
 
-def wrap(owner: Any, name: str, hook: Hook) -> None:
-    """In place of any earlier hook of ours."""
-    if hook_of(owner, name) is not hook:
-        keras_internals.set_untracked(owner, name, _Wrapped(owner, name, hook))
-
-
-def hook_of(owner: Any, name: str) -> Hook | None:
+def wrap(owner: Any, name: str, *hooks: Hook) -> None:
+    """In place of any earlier hooks of ours. The first is the outermost."""
     own = vars(owner).get(name)
-    return own.hook if isinstance(own, _Wrapped) else None
+    if not (isinstance(own, _Wrapped) and own.hooks == hooks):
+        keras_internals.set_untracked(owner, name, _Wrapped(owner, name, hooks))

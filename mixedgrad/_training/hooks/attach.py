@@ -11,7 +11,7 @@ import keras
 from mixedgrad._float32_parts import choosing
 from mixedgrad._memory.checkpoints import takeover
 from mixedgrad._tape import tape_options
-from mixedgrad._tf import keras_internals, own_methods, private, runtime
+from mixedgrad._tf import keras_internals, keras_layers, own_methods, private, runtime
 from mixedgrad._tf.patches import Patch
 from mixedgrad._training import attachment
 from mixedgrad._training.hooks import model_hooks, rebinding
@@ -53,7 +53,7 @@ def attach(model: _Model, **options: Any) -> _Model:
     choosing.apply_to(model)
     attachment.note_attached(model, options)
     wrapping.bring_optimizer(model)
-    _forget_functions(model)
+    keras_layers.forget_traces(model)
     return model
 
 

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mixedgrad._tf import keras_internals, keras_layers
+from mixedgrad._tf import adapters, keras_internals, keras_layers
 from mixedgrad._training.joining import joined_step
 from mixedgrad._training.optimizer import part_counts, wrapping
 from mixedgrad._training.optimizer.loss_scale import waiting_for_build
@@ -48,7 +48,7 @@ def _revive_adapters(layers: list[keras.Layer]) -> bool:
 
     With B at zero, a new A changes no prediction. Returns whether any was needed.
     """
-    pairs = [inventory.adapters_of(each) for each in layers if inventory.has_lora(each)]
+    pairs = [inventory.adapters_of(each) for each in layers if adapters.has_lora(each)]
     dead = [pair[0] for pair in pairs if pair and all(map(_is_zero, pair))]
     for seed, factor in enumerate(dead):  # Seeded, since all workers must agree.
         factor.assign(keras.initializers.HeUniform(seed)(factor.shape))

@@ -105,10 +105,6 @@ def metric_variables_of(model: keras.Model) -> dict[str, keras.Variable]:
     return by_name((f"{each.name}/{v.name}", v) for each in metrics for v in each.variables)
 
 
-def has_lora(layer: keras.Layer) -> bool:
-    return bool(getattr(layer, "lora_enabled", False))
-
-
 def adapters_of(layer: keras.Layer) -> list[keras.Variable]:
     """A and B."""
     return [each for each in keras_layers.own_variables(layer)[0] if each.name.startswith("lora_")]

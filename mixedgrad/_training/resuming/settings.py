@@ -7,6 +7,7 @@ import keras
 from keras.optimizers import Optimizer
 
 from mixedgrad import _routes
+from mixedgrad._tf import adapters
 from mixedgrad._training.optimizer.loss_scale import LossScaleOptimizer
 from mixedgrad._training.resuming import inventory
 
@@ -47,7 +48,7 @@ def slots_of(optimizer: Optimizer) -> str:
 
 
 def lora_of(layer: keras.Layer) -> dict[str, float] | None:
-    if not inventory.has_lora(layer):
+    if not adapters.has_lora(layer):
         return None
     return {"rank": int(layer.lora_rank), "lora_alpha": float(layer.lora_alpha)}
 
