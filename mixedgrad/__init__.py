@@ -33,6 +33,7 @@ from mixedgrad._functional.transforms import (
     value_and_grad,
     vjp,
 )
+from mixedgrad._lora.merging import merge_lora
 from mixedgrad._memory_report.memory_report import memory_report
 from mixedgrad._saving import file_hooks as _file_hooks  # noqa: F401
 from mixedgrad._sources import register_source
@@ -62,6 +63,7 @@ __all__ = [
     "layers",
     "load_state",
     "memory_report",
+    "merge_lora",
     "optimizers",
     "partials",
     "penalties",

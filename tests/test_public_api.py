@@ -51,6 +51,7 @@ SIGNATURES = {
     "layers.Derivative": "(layer, kind='jacobian', *, features=None, samples=None, seed=None, max_bytes=None, **kwargs)",
     "layers.Partials": "(layer, indices, **kwargs)",
     "memory_report": "(model, x, y=None, *, sample_weight=None)",
+    "merge_lora": "(model, *, dtype=None)",
     "partials": "(f, x, indices, *, has_aux=False)",
     "layers.GradientPenalty": "(layer, strength=10.0, *, target=1.0, one_sided=False, **kwargs)",
     "layers.JacobianPenalty": "(layer, strength=0.01, *, projections=1, **kwargs)",

@@ -1,0 +1,162 @@
+"""`merge_lora`: a new model from the adapted one's config, with the adapters in its weights."""
+
+import inspect
+import statistics
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mixedgrad import _routes
+from mixedgrad._checks import require
+from mixedgrad._dtypes import HALF, wide_dtype
+from mixedgrad._tf import adapters, keras_layers
+
+_POLICIES = ("bfloat16", "float16", "float32", "float64", "mixed_bfloat16", "mixed_float16")
+_MOST_ERROR = 0.1  # That rounding may add to the weights, as a share of the adapters' change.
+_LEFT_OUT = ("compile_config", "lora_alpha", "lora_rank", "quantization_config")
+
+
+def _frozen_and_change(layer: keras.Layer) -> tuple[tf.Tensor, Any]:
+    dtype = wide_dtype(layer.variable_dtype)
+    frozen = tf.cast(adapters.frozen_weight(layer), dtype)
+    if not adapters.has_lora(layer):
+        return frozen, 0
+    a, b = (tf.cast(each, tf.float64) for each in adapters.factors(layer))  # No TF32 there.
+    return frozen, tf.cast(tf.tensordot(a, b, 1), dtype)
+
+
+def _unquantized(policy_name: str) -> str:
+    return policy_name.rpartition("_from_")[2]
+
+
+def _needs_float32(layers: Iterable[keras.Layer]) -> bool:
+    """Whether rounding would spoil the adapters, or a layer that mixedgrad has made wider."""
+    errors = changes = 0.0
+    for layer in layers:
+        named = keras.DTypePolicy(_unquantized(keras_layers.policy_name(layer)))
+        if named.compute_dtype != layer.compute_dtype:
+            return True
+        if adapters.has_lora(layer) and tf.as_dtype(layer.compute_dtype) in HALF:
+            frozen, change = _frozen_and_change(layer)
+            before, after = (
+                tf.cast(tf.cast(each, layer.compute_dtype), tf.float32)
+                for each in (frozen, frozen + change)
+            )
+            errors += float(tf.nn.l2_loss(after - before - change))
+            changes += float(tf.nn.l2_loss(change))
+    return not errors <= _MOST_ERROR**2 * changes
+
+
+def _plain_config(config: Any, usual: str, dtype: str | None) -> Any:
+    """With no adapters or quantization, and with `dtype` in place of each half policy."""
+    if isinstance(config, list | tuple):
+        return type(config)(_plain_config(each, usual, dtype) for each in config)
+    if not isinstance(config, dict):
+        return config
+    if str(config.get("class_name")).endswith(("DTypePolicy", "DTypePolicyMap")):
+        own = config["config"].get("name") or config["config"].get("source_name") or usual
+        return dtype if dtype and (own == usual or "16" in own) else own
+    plain = {k: _plain_config(v, usual, dtype) for k, v in config.items() if k not in _LEFT_OUT}
+    return plain | {"dtype": dtype} if dtype and plain.get("dtype") == usual else plain
+
+
+def _made_like(model: keras.Model, layers: Iterable[keras.Layer], dtype: str | None) -> keras.Model:
+    """A config leaves the policy of a subclass's own layers to the global one."""
+    usual = statistics.mode(_unquantized(keras_layers.policy_name(each)) for each in layers)
+    parts = [x for layer in layers for x in (layer, *vars(layer).values())]
+    users = (x if inspect.isfunction(x) else type(x) for x in parts if _is_configured(x))
+    known = {each.__name__: each for each in users if not keras_layers.is_built_in(each)}
+    config = _plain_config(keras.saving.serialize_keras_object(model), usual, dtype)
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(dtype or usual)
+    try:
+        return keras.saving.deserialize_keras_object(config, known, safe_mode=False)
+    finally:
+        keras.config.set_dtype_policy(before)
+
+
+def _is_configured(part: Any) -> bool:
+    return inspect.isfunction(part) or hasattr(type(part), "get_config")
+
+
+def _pairs(old: keras.Layer, new: keras.Layer) -> Iterator[tuple[keras.Layer, Any]]:
+    """With the layers that Keras doesn't list, such as a keras-hub task's preprocessor."""
+    routes = _routes.to_layers(old)
+    twins = {_routes.as_text(route): each for each, route in _routes.to_layers(new).items()}
+    yield from ((each, twins.get(_routes.as_text(route))) for each, route in routes.items())
+    for name, part in vars(old).items():
+        if isinstance(part, keras.Layer) and part not in routes and getattr(new, name, None):
+            yield from _pairs(part, getattr(new, name))
+
+
+def _merge(old: keras.Layer, new: keras.Layer) -> None:
+    given = {f"_{adapters.weights_name(old)}": sum(_frozen_and_change(old))}
+    if not getattr(old, "tie_weights", True):
+        given["reverse_embeddings"] = adapters.reverse_weight(old)
+    for name, variable in vars(new).items():
+        if isinstance(variable, keras.Variable):
+            value = given[name] if name in given else getattr(old, name)
+            # A subclass may turn LoRA on by itself.
+            variable.assign(tf.cast(value, variable.dtype) * int(not name.startswith("lora_")))
+
+
+def _copy(old: keras.Layer, new: keras.Layer) -> None:
+    store: dict[str, Any] = {}
+    old.save_own_variables(store)
+    new.load_own_variables(store)
+    if hasattr(old, "save_assets"):
+        with tempfile.TemporaryDirectory() as folder:
+            old.save_assets(folder)
+            new.load_assets(folder)
+
+
+def merge_lora(model: keras.Model, *, dtype: str | None = None) -> keras.Model:
+    """Returns a plain Keras model with the adapters folded into its weights, to ship.
+
+    It predicts as `model` does, and its files load without mixedgrad. Quantized weights are
+    dequantized. `model` stays as it is, and the new one isn't attached or compiled for training.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, lora_rank=1)])
+        >>> len(model.weights), len(mixedgrad.merge_lora(model).weights)
+        (4, 2)
+
+    Args:
+        model: A built model with LoRA, which Keras can save.
+        dtype: The new model's policy. By default it keeps its own, unless rounding the merged
+            weights would add an error of over a tenth of the adapters' change, or some of its
+            layers need float32. Then it is `"float32"`.
+    """
+    require(dtype is None or dtype in _POLICIES, f"be None or one of {_POLICIES}", dtype=dtype)
+    layers = list(_routes.to_layers(model)) if isinstance(model, keras.Model) else []
+    if not any(map(adapters.has_lora, layers)):
+        raise ValueError(
+            f"merge_lora needs a Keras model with adapters. Received: {model!r:.200}, with none. "
+            "Call it on the model that you trained after enable_lora."
+        )
+    dtype = dtype or ("float32" if _needs_float32(layers) else None)
+    merged = _made_like(model, layers, dtype)
+    for old, new in _pairs(model, merged):
+        is_changed = adapters.has_lora(old) or (old.weights and old.quantization_mode)
+        if isinstance(old, adapters.LAYERS) and is_changed:
+            _require_plain(old, new, dtype)
+            _merge(old, new)
+        elif new is not None and old.built:
+            _copy(old, new)
+        elif old.weights:
+            _require_plain(old, new, dtype)
+    return merged
+
+
+def _require_plain(old: keras.Layer, new: keras.Layer | None, dtype: str | None) -> None:
+    is_plain = new is not None and new.built and new.quantization_mode is None
+    if not is_plain or (dtype == "float32" and tf.as_dtype(new.compute_dtype) in HALF):  # type: ignore[union-attr]
+        raise ValueError(
+            f"merge_lora makes its model from the config, and needs {old.path} built there, "
+            f"unquantized{f' and in {dtype}' if dtype else ''}. Received: "
+            f"{new and keras_layers.policy_name(new)}. Create that layer in __init__ or build, and "
+            "leave its dtype to the model or to the global policy."
+        )
