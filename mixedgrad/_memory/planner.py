@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from mixedgrad._memory.peaks import Peak, described
@@ -38,6 +38,17 @@ class StepPlan(NamedTuple):
     step: TracedStep  # As it was traced.
     gradients: list[Gradient]
     has_room: bool
+
+
+class _Trial(NamedTuple):
+    """A layout with a size of tiles. `floor` is its peak if it kept no activation at all."""
+
+    layout: Layout
+    ops: list[Instruction]
+    gradients: list[Gradient]
+    tile_bytes: float
+    turn: float
+    floor: float
 
 
 class _Choice(NamedTuple):
@@ -80,73 +91,81 @@ class _Planner:
         """Returns the most that one turn of a loop holds."""
         return layout.choose_tiles(tile_bytes, self._step.sizes, under_xla=self._program.under_xla)
 
-    def _choices(self, layout: Layout) -> Iterator[_Choice]:
-        """With ever smaller tiles, and as much recomputed as the limits ask for, or as can be."""
+    def _trials(self, layout: Layout) -> Iterator[_Trial]:
+        """With ever smaller tiles."""
         gradients = [
             layout.gradient(each, self._replaced, self._ways.ties) for each in self._gradients
         ]
         backward = {op for each in gradients for stage in each.stages for op in stage.ops}
         made = {y for each in gradients for op in each.forward for y in op.outputs}
-        before = math.inf
-        for share in _TILE_SHARES:
-            tile_bytes = self._tile_bytes(share)
+        ops, before = self._step.weighty(layout.ops), math.inf
+        for tile_bytes in map(self._tile_bytes, _TILE_SHARES):
             turn = self._size_tiles(layout, tile_bytes)
-            if turn == before:
-                continue
-            before, searches = turn, [PriceSearch(problem_of(self._program, g)) for g in gradients]
-            tried = functools.partial(self._choice, layout, tile_bytes, turn, gradients, searches)
-            choice = tried(math.inf)
-            if choice.peak.bytes > self._budget and gradients:
-                # With the activations left out, what remains has its own peak.
-                others = self._step.peak(layout.ops, reading_nothing=backward, kept=made)
-                room = max(self._budget - others.bytes, 0)
-                choice = tried(room)
-                for _ in range(2):  # The two peaks seldom come at once, which leaves more room.
-                    if choice.excess <= 1:
-                        yield choice
-                    choice = tried(room := max(room + self._budget - choice.peak.bytes, 0))
-            yield choice
+            if turn != before:
+                floor = self._step.peak(ops, reading_nothing=backward, kept=made).bytes
+                yield _Trial(layout, ops, gradients, tile_bytes, turn, floor)
+            before = turn
+
+    def _excess(self, peak: float, held: Iterable[float]) -> float:
+        pairs = zip([peak, *held], [self._budget, *self._limits], strict=True)
+        return max(figure / max(limit, 1) for figure, limit in pairs)
+
+    def _least_excess(self, trial: _Trial) -> float:
+        return self._excess(trial.floor, [trial.turn] * len(self._limits))
+
+    def _choices(self, trial: _Trial) -> Iterator[_Choice]:
+        """With as much recomputed as the limits ask for, or as can be."""
+        self._size_tiles(trial.layout, trial.tile_bytes)
+        searches = [PriceSearch(problem_of(self._program, each)) for each in trial.gradients]
+        tried = functools.partial(self._choice, trial, self._step.time(trial.ops), searches)
+        choice = tried(math.inf)
+        if choice.peak.bytes > self._budget and searches:
+            choice = tried(room := max(self._budget - trial.floor, 0))
+            for _ in range(2):  # The two peaks seldom come at once, which leaves more room.
+                yield choice
+                choice = tried(room := max(room + self._budget - choice.peak.bytes, 0))
+        yield choice
 
     def _choice(
-        self,
-        layout: Layout,
-        tile_bytes: float,
-        turn: float,
-        gradients: list[Gradient],
-        searches: list[PriceSearch],
-        room: float,
+        self, trial: _Trial, time: float, searches: list[PriceSearch], room: float
     ) -> _Choice:
-        ops, time, again, held = layout.ops, self._step.time(layout.ops), [], []
-        for gradient, search, limit in zip(gradients, searches, self._limits, strict=True):
+        ops, again, held = trial.ops, [], []
+        for gradient, search, limit in zip(trial.gradients, searches, self._limits, strict=True):
             plan = search.cheapest(min(room, limit))
             again.append(set(itertools.compress(gradient.forward, plan.again)))
-            held.append(max(plan.peak, turn))
+            held.append(max(plan.peak, trial.turn))
             ops, time = on_paper(ops, gradient, again[-1]), time + plan.cost
         peak = self._step.peak(ops)
-        pairs = zip([peak.bytes, *held], [self._budget, *self._limits], strict=True)
-        excess = max(figure / max(limit, 1) for figure, limit in pairs)
-        return _Choice(layout, tile_bytes, again, held, peak, time, excess)
-
-    def _best_of(self, layout: Layout) -> _Choice:
-        choices: list[_Choice] = []
-        for choice in self._choices(layout):
-            is_finer = choices and choice.tile_bytes < choices[-1].tile_bytes
-            if is_finer and _best(choices).excess <= 1:
-                break
-            choices.append(choice)
-        return _best(choices)
+        excess = self._excess(peak.bytes, held)
+        return _Choice(trial.layout, trial.tile_bytes, again, held, peak, time, excess)
 
     def choose(self) -> _Choice:
-        choices = [self._best_of(self._step.plain)]
-        choices += (
-            self._best_of(self._step.with_loops([x])) for x in examples.loops_over(self._ways)
-        )
+        """Searching for what to recompute takes long, so it waits where that can't be enough."""
+        choices: list[_Choice] = []
+        hopeless: list[_Trial] = []
+
+        def time_to_fit(layout: Layout) -> float:
+            for trial in self._trials(layout):
+                if self._least_excess(trial) > 1:
+                    hopeless.append(trial)
+                    continue
+                choices.extend(own := list(self._choices(trial)))
+                if _best(own).excess <= 1:
+                    return _best(own).time
+            return math.inf
+
+        time_to_fit(self._step.plain)
+        for loop in examples.loops_over(self._ways):
+            time_to_fit(self._step.with_loops([loop]))
         before = math.inf
-        for layout in itertools.islice(self._layouts(), _MOST_SIZES):
-            choices.append(self._best_of(layout))
-            if _best(choices).excess <= 1 and choices[-1].time >= before:
+        for time in map(time_to_fit, itertools.islice(self._layouts(), _MOST_SIZES)):
+            if before <= time and before < math.inf:
                 break  # More loops only add time from here.
-            before = choices[-1].time if choices[-1].excess <= 1 else math.inf
+            before = time
+        for trial in sorted(hopeless, key=self._least_excess):
+            least = min((each.excess for each in choices), default=math.inf)
+            if least > 1 and self._least_excess(trial) <= least / _WORTH_IT:
+                choices.extend(self._choices(trial))
         return _best(choices)
 
     def apply(self, choice: _Choice) -> list[Gradient]:

@@ -77,7 +77,10 @@ register(
     slicing=slicing.ELEMENTWISE,
 )
 register("Equal", "NotEqual", rerun=Rerun.NEVER, slicing=slicing.ELEMENTWISE)
-register("BitwiseAnd", "IsFinite", "IsInf", "IsNan", slicing=slicing.ELEMENTWISE)
+register("IsFinite", "IsInf", "IsNan", slicing=slicing.ELEMENTWISE)
+register(
+    *("BitwiseAnd", "BitwiseXor", "RightShift"), rerun=Rerun.FUSED, slicing=slicing.ELEMENTWISE
+)
 
 
 def _distance(sign: int) -> Callable[[Point], tf.Tensor]:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from mixedgrad._rules import Entry, Walker, entry_for
+from mixedgrad._rules import Entry, Rerun, Walker, entry_for
 from mixedgrad._rules.example_axis import Place
 from mixedgrad._rules.slicing import Places
 
@@ -29,6 +29,8 @@ class Value:
     @property
     def is_given(self) -> bool:
         """Whether it is in memory whatever the step does: an argument, a constant or a weight."""
+        if self.maker.entry.rerun is Rerun.VIEW:
+            return self.maker.inputs[self.index].is_given
         return self.maker.type in ("Const", "Placeholder", "ReadVariableOp")
 
 
@@ -55,10 +57,10 @@ class Instruction:
     inputs: list[Value] = dataclasses.field(default_factory=list, repr=False)
     outputs: list[Value] = dataclasses.field(default_factory=list, repr=False)
     follows: list["Instruction"] = dataclasses.field(default_factory=list, repr=False)
+    entry: Entry = dataclasses.field(init=False, repr=False)
 
-    @property
-    def entry(self) -> Entry:
-        return entry_for(self.type)
+    def __post_init__(self) -> None:
+        self.entry = entry_for(self.type)
 
     @property
     def earlier(self) -> list["Instruction"]:

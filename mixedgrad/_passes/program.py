@@ -1,7 +1,9 @@
 """A traced graph in the form that passes see, and the changes that they can make to it."""
 
+import functools
 import itertools
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,15 +22,12 @@ from mixedgrad._tf import graphs, rewiring, xla
 from mixedgrad._tf.runtime import key_of, static_dims
 from mixedgrad._upstream import upstream
 
+_LARGEST_SHAPE = 64
+
 
 def _is_plain(value: Value) -> bool:
     dtype = value.dtype  # TensorFlow doesn't count float8 as numeric.
     return value.is_sized and (dtype.is_numeric or dtype.is_floating or dtype.is_bool)
-
-
-def _can_be_sliced(op: Instruction) -> bool:
-    is_known = op.entry.slicing is not None and not op.has_effects
-    return is_known and all(map(_is_plain, (*op.inputs, *op.outputs)))
 
 
 def _saved_in(tensor: tf.Tensor) -> Any:
@@ -56,6 +55,9 @@ class Program:
         self.under_xla = graphs.under_xla()
         self.instructions: list[Instruction] = []
         self._loop_functions: dict[Hashable, Any] = {}
+        self._kinds: dict[Instruction, int] = {}
+        self._descriptions: dict[Hashable, int] = {}
+        self._answers: dict[Hashable, Any] = {}
         self._ops: dict[Instruction, tf.Operation] = {}
         self._instructions: dict[tf.Operation, Instruction] = {}
         self._read(self._graph.get_operations())
@@ -168,17 +170,42 @@ class Program:
         known = folded(*self._tensors([value])) if _is_plain(value) else None
         return None if known is None else np.asarray(known)
 
+    def kind_of(self, op: Instruction) -> int:
+        """The same for ops that are alike in all but their data, as those of repeated blocks are."""
+        if op not in self._kinds:
+            attrs = self._ops[op].node_def.attr
+            own = tuple((k, attrs[k].SerializeToString()) for k in sorted(attrs) if k[0] != "_")
+            values = tuple((x.dims, x.dtype) for x in (*op.inputs, *op.outputs))
+            description = op.type, own, values, tuple(map(self._axes_in, op.inputs))
+            self._kinds[op] = self._descriptions.setdefault(description, len(self._descriptions))
+        return self._kinds[op]
+
+    def _axes_in(self, value: Value) -> bytes | None:
+        """Or a shape, or anything else that a rule may read."""
+        is_small = value.is_sized and math.prod(value.dims) <= _LARGEST_SHAPE  # type: ignore[arg-type]
+        known = self.constant(value) if is_small and value.dtype.is_integer else None
+        return None if known is None else known.tobytes()
+
+    def _once_for_its_kind(
+        self, op: Instruction, question: Hashable, ask: Callable[..., Any]
+    ) -> Any:
+        if op.entry.slicing is None or op.has_effects:
+            return None
+        key = self.kind_of(op), question
+        if key not in self._answers:
+            is_plain = all(map(_is_plain, (*op.inputs, *op.outputs)))
+            self._answers[key] = ask(self.node_of(op), op.entry.slicing) if is_plain else None
+        return self._answers[key]
+
     def places_for(self, op: Instruction, place: Place) -> Places | None:
         """The slice of each input that gives this slice of the result, if there is one."""
-        if not _can_be_sliced(op):
-            return None
-        return slicing.places_for(self.node_of(op), op.entry.slicing, op.entry.axis, place)
+        ask = functools.partial(slicing.places_for, axis_rule=op.entry.axis, place=place)
+        return self._once_for_its_kind(op, place, ask)
 
     def reduced_places(self, op: Instruction, index: int, place: Place) -> Places | None:
         """The slice of each input that goes with this one, if the op reduces its axis."""
-        if not _can_be_sliced(op):
-            return None
-        return slicing.reduced_places(self.node_of(op), op.entry.slicing, index, place)
+        ask = functools.partial(slicing.reduced_places, index=index, place=place)
+        return self._once_for_its_kind(op, (index, place), ask)
 
     def simplify(self) -> dict[Value, Value]:
         """Makes ops read simpler forms (`simplifying.py`), and none read a custom gradient's mark.

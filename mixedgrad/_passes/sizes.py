@@ -1,6 +1,7 @@
 """The sizes of a program's values, where only a run can tell some of their lengths."""
 
 import math
+from collections.abc import Callable
 
 from mixedgrad._passes.form import Instruction, Value
 from mixedgrad._rules import Rerun
@@ -15,18 +16,29 @@ def as_text(size: float) -> str:
     return f"{size / 1024**power:.{3 + (size / 1024**power >= 1000)}g} {UNITS[power]}"
 
 
+class _Remembered(dict[Value, float]):
+    """A planner asks millions of times, and a dictionary answers with no call of Python's."""
+
+    def __init__(self, find: Callable[[Value], float]) -> None:
+        self._find = find
+
+    def __missing__(self, value: Value) -> float:
+        return self.setdefault(value, self._find(value))
+
+
+def _guessed_elements(value: Value) -> float:
+    return estimated_size([value.dims[0] or _BATCH, *value.dims[1:]] if value.dims else ())
+
+
 class Sizes:
     """Follows ops in order. What matters is how sizes compare, so one guess is carried onward."""
 
     def __init__(self) -> None:
-        self._elements: dict[Value, float] = {}
+        self._elements = _Remembered(_guessed_elements)
+        self.elements = self._elements.__getitem__
+        self.bytes = _Remembered(self._bytes).__getitem__
 
-    def elements(self, value: Value) -> float:
-        if value in self._elements:
-            return self._elements[value]
-        return estimated_size([value.dims[0] or _BATCH, *value.dims[1:]] if value.dims else ())
-
-    def bytes(self, value: Value) -> float:
+    def _bytes(self, value: Value) -> float:
         if value.saved is not None:
             (turns, batch, *dims), dtype = value.saved
             return estimated_size([turns, batch or _BATCH, *dims]) * dtype.size

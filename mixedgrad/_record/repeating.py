@@ -53,7 +53,7 @@ def _can_stand_in(node: Node, until: float) -> bool:
     entry = entry_for(node.type)
     return (
         not (entry.rerun is Rerun.NEVER or entry.shape_only or op_defs.is_stateful(node.type))
-        and hasattr(tf.raw_ops, node.type)
+        and op_defs.can_run(node.type)
         and all(map(is_data, node.outputs))
     )
 

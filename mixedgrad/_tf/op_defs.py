@@ -39,6 +39,10 @@ def _keywords(op_type: str) -> tuple[list[str], dict[str, str]]:
     return keywords[:count], dict(zip(names, keywords[count:], strict=False))
 
 
+def can_run(op_type: str) -> bool:
+    return hasattr(tf.raw_ops, op_type) or op_type == "XlaDotV2"
+
+
 def _raw(op_type: str) -> Callable[..., Any]:
     return getattr(tf.raw_ops, op_type, None) or getattr(_xla_ops, op_type)
 

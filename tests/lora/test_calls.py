@@ -227,7 +227,7 @@ def test_adapters_from_before_awq_take_effect_and_later_ones_are_refused(is_firs
         assert_close(array(model(x)) - before, exact_effect("dense", model, x), 1e-4, 1e-5)
         assert_close(mg.merge_lora(model)(x), model(x), 1e-4, 1e-5)
     else:
-        with pytest.raises(ValueError, match="AWQ. Enable LoRA before"):
+        with pytest.raises(ValueError, match=r"AWQ\. Enable LoRA before"):
             adapt(model, 0.1)
         assert len(model.weights) == weights
 

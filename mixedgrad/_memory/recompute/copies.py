@@ -67,11 +67,11 @@ def on_paper(
     def redirected(op: Instruction) -> Instruction:
         return dataclasses.replace(op, inputs=[copies.get(x, x) for x in op.inputs])
 
-    for op in ops:
+    for op in ops if again else ():
         for needed in upstream(uncopied(op), uncopied) if op in backward else ():
             listed.append(copy := redirected(needed))
             copy.outputs = [dataclasses.replace(y) for y in needed.outputs]
             copies.update(zip(needed.outputs, copy.outputs, strict=True))
         is_changed = op in backward and not copies.keys().isdisjoint(op.inputs)
         listed.append(redirected(op) if is_changed else op)
-    return listed
+    return listed if again else list(ops)

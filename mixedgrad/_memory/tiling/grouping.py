@@ -6,6 +6,7 @@ share a loop where they can, as a vocabulary head's forward and backward ops do.
 other's whole result, as in attention, the second loop makes the hidden values again.
 """
 
+import collections
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -20,6 +21,7 @@ _LONG = 32  # An axis of this length gives enough tiles.
 _LONG_DRAW = 2**22  # Numbers, over all of a loop's turns.
 _AT_ONCE = 3  # About how many of its largest slices a turn holds.
 _RECENT = 3  # How many earlier loops a sink tries to join.
+_MOST_SHARING = 8  # And of how many it thinks for one tile, which every layer may have.
 
 
 class _BlockedError(Exception):
@@ -55,7 +57,7 @@ class Grouping:
         for y in (y for y in self._ways.sliceable if elements(y) >= least_elements):
             # A cast of a weight is no worse to keep than its source.
             large = (x for x in y.maker.inputs if elements(x) >= least_elements)
-            grows = not self._hidden.isdisjoint(y.maker.inputs)
+            grows = y.maker.terms is not None or not self._hidden.isdisjoint(y.maker.inputs)
             if grows or size(y) > max(map(size, large), default=0):
                 self._hidden.add(y)
 
@@ -137,6 +139,7 @@ class _Merging:
         self._own: dict[TileLoop, int] = {}
         self._needs: dict[TileLoop, int] = {}
         self._loop_of: dict[Instruction, TileLoop] = {}
+        self._loops_with: dict[Tile, list[TileLoop]] = collections.defaultdict(list)
 
     def of(self, live: Sequence[Instruction]) -> list[TileLoop]:
         for op in live:
@@ -179,13 +182,17 @@ class _Merging:
                 cones[tile] = self._grouping.cone(tile)
             except _BlockedError:
                 continue
-        pairs = itertools.product(reversed(self._own), cones)
-        sharing = [(loop, tile) for loop, tile in pairs if loop.body.keys() & cones[tile].keys()]
-        # Most shared first: a mask may be all that two layers have in common.
-        sharing.sort(key=lambda pair: -len(pair[0].body.keys() & cones[pair[1]].keys()))
+        shared = collections.Counter(
+            (loop, tile)
+            for tile, cone in cones.items()
+            for each in cone
+            for loop in self._loops_with[each][-_MOST_SHARING:]
+        )
+        # Most shared first: a mask may be all that two layers have in common. Then the latest.
+        sharing = sorted(shared, key=lambda pair: (-shared[pair], -self._own[pair[0]].bit_length()))
         for loop, tile in sharing[:_RECENT]:
             try:
-                loop.body.update(self._joined(loop, tile))
+                added = self._joined(loop, tile)
                 break
             except _BlockedError:
                 continue
@@ -195,6 +202,9 @@ class _Merging:
                 if sharing
                 else min(cones, key=lambda t: self._grouping.drawbacks(t, cones[t]))
             )
-            loop = TileLoop(length_of(tile), cones[tile], {})
+            loop, added = TileLoop(length_of(tile), {}, {}), cones[tile]
+        for each in added.keys() - loop.body.keys():
+            self._loops_with[each].append(loop)
+        loop.body.update(added)
         loop.results.update(dict.fromkeys(self._grouping.results_of(op), tile))
         return loop
