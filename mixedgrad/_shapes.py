@@ -41,8 +41,16 @@ def _partly_known(lengths: tf.Tensor) -> np.ndarray:
     if op.type == "Shape" and (dims := runtime.static_dims(op.inputs[0])) is not None:
         return np.array(dims, float)
     on_vectors = all(x.shape.is_fully_defined() and x.shape.rank <= 1 for x in op.inputs)
-    if on_vectors and op.type in ("GatherV2", "Pack", "Prod"):
+    if op.type == "Rank" and op.inputs[0].shape.rank is not None:
+        return np.asarray(op.inputs[0].shape.rank, float)
+    if on_vectors and op.type in ("ConcatV2", "GatherV2", "Pack", "Prod", "Slice", "Sub"):
         first, *rest = map(_partly_known, op.inputs)
+        if op.type == "Sub":
+            return first - rest[0]
+        if op.type == "ConcatV2":
+            return np.concatenate([first, *rest[:-1]])
+        if op.type == "Slice" and np.isfinite(rest).all() and rest[1][0] >= 0:
+            return first[int(rest[0][0]) :][: int(rest[1][0])]
         if op.type == "Pack":
             return np.stack([first, *rest], op.get_attr("axis"))
         if op.type == "Prod" and lengths.shape.rank == 0:

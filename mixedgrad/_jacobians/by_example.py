@@ -46,7 +46,10 @@ def _input_places(step: Step, place: Place) -> Places | None:
     node, entry = step.node, entry_for(step.node.type)
     if not all(map(_is_sized, (*node.inputs, *node.outputs))):
         return None
-    if entry.slicing is not None and entry.slicing.allows is None:
+    allows = entry.slicing and entry.slicing.allows
+    if entry.slicing is not None and (
+        allows is None or (entry.slicing.axis and not allows(node, place))
+    ):
         places = places_for(node, entry.slicing, entry.axis, place)
         is_whole = places and all(itertools.compress(places, step.needs))
         return places if is_whole or len(node.outputs) == 1 else None

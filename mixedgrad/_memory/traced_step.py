@@ -18,6 +18,7 @@ class TracedStep:
 
     def __init__(self, program: Program, results: Sequence[Value]) -> None:
         self.program, self.results = program, results
+        self._seen = len(program.instructions), len(program.replaced)
         self._ordered, self.sizes = program.in_order(), Sizes()
         for op in self._ordered:
             self.sizes.follow(op)
@@ -25,6 +26,11 @@ class TracedStep:
         self._ends = [value.maker for value in results]
         self._ends += [op for op in self._ordered if op.has_effects or not op.outputs]
         self.plain = self.with_loops([])
+
+    def again(self) -> "TracedStep":
+        """For the program as it stands now."""
+        is_same = self._seen == (len(self.program.instructions), len(self.program.replaced))
+        return self if is_same else TracedStep(self.program, self.results)
 
     def _is_slight(self, op: Instruction) -> bool:
         is_given = bool(op.outputs) and op.outputs[0].is_given

@@ -1,4 +1,4 @@
-"""Fused cross entropies. Their second output is their slope, which a rule may read."""
+"""Fused cross entropies, whose second output is their slope, and the test for the top k."""
 
 import functools
 from typing import Any
@@ -58,5 +58,6 @@ _BOTH: dict[str, Any] = {
     "axis": example_axis.per_image_of(0, 1),
     "slicing": slicing.ANY,
 }
+register("InTopKV2", slicing=slicing.Slicing([0, 1], example_axis.per_image_of(0, 1)))
 register("SoftmaxCrossEntropyWithLogits", **_BOTH)
 register("SparseSoftmaxCrossEntropyWithLogits", **_BOTH, indices=1)

@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from mixedgrad._ops.scans import scan
-from mixedgrad._rules import Adjoint, Op, Rerun, Saves, register, rule, slicing, windows
+from mixedgrad._rules import Adjoint, Op, Rerun, Saves, register, rule, windows
 from mixedgrad._rules.equivalents import equivalent
 from mixedgrad._rules.linear import linear
 from mixedgrad._rules.slopes import unless, where
@@ -103,7 +103,7 @@ def _weighted_count(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     return [None, None, tf.gather(padded, tf.minimum(values, size), batch_dims=by_row)]
 
 
-@rule("OneHot", saves=Saves.SHAPES, forward=linear, indices=0, slicing=slicing.ONE_HOT)
+@rule("OneHot", saves=Saves.SHAPES, forward=linear, indices=0, slicing=windows.ONE_HOT)
 def _one_hot(op: Op, cotangent: tf.Tensor) -> list[Adjoint]:
     on = tf.one_hot(
         op.inputs[0], op.inputs[1], on_value=True, off_value=False, axis=op.get_attr("axis")

@@ -29,9 +29,21 @@ class Value:
     @property
     def is_given(self) -> bool:
         """Whether it is in memory whatever the step does: an argument, a constant or a weight."""
-        if self.maker.entry.rerun is Rerun.VIEW:
+        if self.maker.entry.rerun is Rerun.VIEW or self.maker.type == "XlaOptimizationBarrier":
             return self.maker.inputs[self.index].is_given
         return self.maker.type in ("Const", "Placeholder", "ReadVariableOp")
+
+    def from_float8(self) -> list["Value"]:
+        """If it is dequantized, the values from itself up to the float8 one.
+
+        XLA runs a product in FP8 only if it finds their ops beside it, in the same loop.
+        """
+        line = [self]
+        while line[-1].maker.type in ("Cast", "Identity", "Mul", "Reshape", "Transpose"):
+            line.append(line[-1].maker.inputs[0])
+            if line[-1].dtype.name.startswith("float8"):
+                return line
+        return []
 
 
 @dataclasses.dataclass(eq=False, slots=True)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mixedgrad._passes import tile_loops
+from mixedgrad._passes import over_classes, row_selections, tile_loops
 from mixedgrad._passes.form import Instruction, TileLoop, Value
 from mixedgrad._passes.simplifying import SIMPLER
 from mixedgrad._record.evaluator import evaluate
@@ -46,7 +46,13 @@ def _terms_of(op: tf.Operation) -> Any:
 
 
 class Program:
-    """The graph that is being traced. `instructions` has its ops in the order of their making."""
+    """The graph that is being traced.
+
+    Attributes:
+        instructions: Its ops, in the order of their making.
+        replaced: What stands for each value that is no longer read, since it has a simpler form.
+        origins: For each op of such a form, the op whose place it takes.
+    """
 
     def __init__(self) -> None:
         self._graph = graphs.current_graph()
@@ -54,6 +60,8 @@ class Program:
         self.is_differentiable = True
         self.under_xla = graphs.under_xla()
         self.instructions: list[Instruction] = []
+        self.replaced: dict[Value, Value] = {}
+        self.origins: dict[Instruction, Instruction] = {}
         self._loop_functions: dict[Hashable, Any] = {}
         self._kinds: dict[Instruction, int] = {}
         self._descriptions: dict[Hashable, int] = {}
@@ -155,6 +163,9 @@ class Program:
         added = self._read_the_rest()
         return list(map(self.value_of, held)), added
 
+    def holds_back_for_free(self, walker: Walker) -> bool:
+        return xla.has_barriers(on_cpu=walker.options.is_for_cpu)
+
     def tied(self, value: Value, after: Value) -> Value:
         """The same value, by way of arithmetic that XLA can't do before it has `after`."""
         (tensor,) = xla.tied(self._tensors([value]), self._tensors([after]))
@@ -171,7 +182,7 @@ class Program:
         return None if known is None else np.asarray(known)
 
     def kind_of(self, op: Instruction) -> int:
-        """The same for ops that are alike in all but their data, as those of repeated blocks are."""
+        """The same for ops that are alike in all but their data, as in repeated blocks."""
         if op not in self._kinds:
             attrs = self._ops[op].node_def.attr
             own = tuple((k, attrs[k].SerializeToString()) for k in sorted(attrs) if k[0] != "_")
@@ -207,33 +218,64 @@ class Program:
         ask = functools.partial(slicing.reduced_places, index=index, place=place)
         return self._once_for_its_kind(op, (index, place), ask)
 
-    def simplify(self) -> dict[Value, Value]:
-        """Makes ops read simpler forms (`simplifying.py`), and none read a custom gradient's mark.
-
-        Returns what stands for each value that is no longer read.
-        """
-        self.is_differentiable, made = False, {}
-        for op in (each for each in self.in_order() if each.device == self.device):
-            if op.type == "IdentityN":
-                made[op] = self._ops[op].inputs
-            elif op.type in SIMPLER and all(map(_is_plain, op.inputs)):
-                made[op] = SIMPLER[op.type](self._ops[op]) or ()
-        self._read_the_rest()
+    def _rewrite(
+        self,
+        ops: Iterable[Instruction],
+        rewrite: Callable[[tf.Operation], Sequence[tf.Tensor | None] | None],
+        in_vain: Callable[[], Collection[tf.Operation]] = tuple,
+    ) -> None:
+        """Makes all ops read the tensors that `rewrite` gives for the results of these."""
+        self.is_differentiable, made, start = False, {}, len(self.instructions)
+        origins: list[Instruction] = []
+        for op in (each for each in ops if each.device == self.device):
+            made[op] = rewrite(self._ops[op]) or ()
+            origins += [op] * (self._graph.num_operations() - start - len(origins))
+        for new, old in zip(self._read_the_rest(), origins, strict=True):
+            self.origins[new], new.layer = self.origins.get(old, old), old.layer
         replaced: dict[Value, Value] = {}
+        unwanted = in_vain()
         for op, tensors in made.items():
-            for old, new in zip(op.outputs, map(self.value_of, tensors), strict=False):
-                replaced[old] = replaced.get(new, new)
+            for old, tensor in zip(op.outputs, tensors, strict=False):
+                if tensor is not None and self._ops[op] not in unwanted:
+                    replaced[old] = replaced.get(self.value_of(tensor), self.value_of(tensor))
         for op in self.instructions:
             for index, value in enumerate(op.inputs):
                 if value in replaced:
                     self.redirect(op, index, replaced[value])
-        return replaced
+        self.replaced = {old: replaced.get(x, x) for old, x in self.replaced.items()} | replaced
+
+    def simplify(self) -> None:
+        """Makes ops read simpler forms (`simplifying.py`), and none a custom gradient's mark."""
+
+        def simpler(op: tf.Operation) -> Any:
+            if op.type == "IdentityN":
+                return op.inputs
+            is_plain = all(map(_is_plain, self.instruction_of(op).inputs))
+            return SIMPLER[op.type](op) if is_plain else None
+
+        kinds = {"IdentityN", *SIMPLER}
+        self._rewrite([op for op in self.in_order() if op.type in kinds], simpler)
+
+    def select_rows_last(self, live: Sequence[Instruction], least_bytes: float) -> None:
+        """Of tensors that are this large (`row_selections.py`)."""
+        rewriting = row_selections.Rewriting(least_bytes)
+        self._rewrite(live, rewriting, rewriting.in_vain)
+
+    def reduce_classes_in_parts(self, ops: Iterable[Instruction]) -> None:
+        """Each is of a type in `over_classes.py`."""
+        self._rewrite(ops, lambda op: over_classes.IN_PARTS[op.type](op))
 
     def add_loop(self, loop: TileLoop, replaced: Mapping[Value, Value]) -> Instruction:
         """Its outputs are the loop's results. It reads `replaced` values in place of their keys."""
-        read = {x: replaced.get(x, x) for x, _ in loop.reads()}
+        outside = [x for x, _ in loop.reads()]
+        chains = [x.from_float8() for x in outside] if self.under_xla else []
+        again = {
+            y.maker: None for ys in chains if replaced.keys().isdisjoint(ys[:-1]) for y in ys[:-1]
+        }
+        outside += (x for op in again for x in op.inputs)
+        read = {x: replaced.get(x, x) for x in outside if x.maker not in again}
         given = dict(zip(read, self._tensors(read.values()), strict=True))
-        results = tile_loops.traced(loop, self._ops, given, self._loop_functions)
+        results = tile_loops.traced(loop, self._ops, given, again, self._loop_functions)
         self._read_the_rest()
         added = self.instruction_of(results[0].op)
         added.loop = loop

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from mixedgrad._shapes import as_vector
+from mixedgrad._tf import op_defs
 
 Simpler = Sequence[tf.Tensor] | None
 
@@ -53,10 +54,22 @@ def _with_diagonal(op: tf.Operation, diagonal: tf.Tensor, others: tf.Tensor) -> 
     return [tf.where(tf.equal(positions[:, None], positions), diagonal[..., None], others)]
 
 
+def _looked_up(op: tf.Operation) -> Simpler:
+    """Keras casts a whole table before it takes rows from it."""
+    cast = op.inputs[0].op
+    if cast.type != "Cast" or op.outputs[0].shape.num_elements() is None:
+        return None
+    if op.outputs[0].shape.num_elements() >= op.inputs[0].shape.num_elements():
+        return None
+    rows = op_defs.run("GatherV2", [cast.inputs[0], *op.inputs[1:]], op.get_attr)
+    return op_defs.run("Cast", rows, cast.get_attr)
+
+
 # For ops whose inputs are numbers with known shapes.
 SIMPLER: dict[str, Callable[[Any], Simpler]] = {
     "Cumsum": _running_sums,
     "EnsureShape": lambda op: op.inputs,
+    "GatherV2": _looked_up,
     "MatrixBandPart": _band,
     "MatrixDiagV3": lambda op: _with_diagonal(op, op.inputs[0], op.inputs[4]),
     "MatrixSetDiagV3": lambda op: _with_diagonal(op, op.inputs[1], op.inputs[0]),

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -95,9 +95,14 @@ class _Tracer:
         traced = self._ops[op]
         return Node(op.type, read, made, traced.inputs, shapes, (tile, window), traced)
 
+    def _whole(self, value: Value) -> tf.Tensor:
+        if value in self._given:
+            return tf.convert_to_tensor(self._given[value], value.dtype)
+        return graphs.copy_op(self._ops[value.maker], list(map(self._whole, value.maker.inputs)))[0]
+
     def _slice(self, start: Any, count: int, key: tuple[Value, Place | None]) -> tf.Tensor:
         value, place = key
-        tensor = tf.convert_to_tensor(self._given[value], value.dtype)
+        tensor = self._whole(value)
         if place is None:
             return tensor
         before, after = _around(value, place)
@@ -130,7 +135,7 @@ class _Tracer:
     def _zero(self) -> tf.Tensor:
         """XLA would fill every loop's results with a constant at the start, and hold them all."""
         sliced = dict.fromkeys(x for x, place in self._loop.reads() if place is not None)
-        after = [self._given[x] for x in sliced if x.dtype in DIFFERENTIABLE]
+        after = [self._given[x] for x in sliced if x.dtype in DIFFERENTIABLE and x in self._given]
         return xla.tied([tf.zeros([])], after)[0] if after and graphs.under_xla() else tf.zeros([])
 
     def _empty(self, value: Value, tile: Tile, zero: tf.Tensor) -> tf.Tensor:
@@ -182,7 +187,10 @@ def _constant(tensor: tf.Tensor) -> np.ndarray | None:
 
 
 def _structure(
-    loop: TileLoop, ops: Mapping[Instruction, tf.Operation], given: Mapping[Value, Any]
+    loop: TileLoop,
+    ops: Mapping[Instruction, tf.Operation],
+    given: Mapping[Value, Any],
+    again: Iterable[Instruction],
 ) -> Hashable:
     """All that its trace depends on. Each layer of a deep model has loops with the same one."""
     numbers: dict[Value, int] = {}
@@ -199,7 +207,8 @@ def _structure(
         cropped = loop.crop and loop.crop.tiles.get(tile)
         return tile.op.type, own, values, tile[1:], cropped and cropped[1:]
 
-    arguments, body = tuple(map(named, given)), tuple(map(described, loop.body))
+    tiles = *(Tile(op, None, ()) for op in again), *loop.body
+    arguments, body = tuple(map(named, given)), tuple(map(described, tiles))
     results = tuple((named(value), tile[1:]) for value, tile in loop.results.items())
     return loop.length, loop.size, loop.crop and tuple(loop.crop.spans), arguments, body, results
 
@@ -208,16 +217,20 @@ def traced(
     loop: TileLoop,
     ops: Mapping[Instruction, tf.Operation],
     tensors: Mapping[Value, tf.Tensor],
+    again: Iterable[Instruction],
     functions: dict[Hashable, Any],
 ) -> list[tf.Tensor]:
-    """The loop's results, from one call, so that a later pass sees it as one op."""
+    """The loop's results, from one call, so that a later pass sees it as one op.
+
+    Each turn runs the ops in `again` for itself, on whole tensors.
+    """
     constants = {value: _constant(tensor) for value, tensor in tensors.items()}
     arguments = {value: tensors[value] for value, known in constants.items() if known is None}
 
     def tiles(*given: tf.Tensor) -> list[tf.Tensor]:
         return _Tracer(loop, ops, constants | dict(zip(arguments, given, strict=True))).results()
 
-    if (key := _structure(loop, ops, constants)) not in functions:
+    if (key := _structure(loop, ops, constants, again)) not in functions:
         specs = (tf.TensorSpec(each.shape, each.dtype) for each in arguments.values())
         functions[key] = tf.function(tiles, autograph=False).get_concrete_function(*specs)
     return functions[key](*arguments.values())

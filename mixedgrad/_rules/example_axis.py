@@ -18,6 +18,7 @@ from mixedgrad._tf.runtime import static_dims
 _ON_AXES = frozenset(
     {"AddV2", "Cast", "ConcatV2", "GreaterEqual", "Less", "Pack", "Range", "SelectV2", "Sub"}
     | {"Cumsum", "ExpandDims", "Fill", "FloorMod", "InvertPermutation", "Reshape", "StridedSlice"}
+    | {"ConcatOffset"}
 )
 
 
@@ -42,7 +43,7 @@ def folded(tensor: tf.Tensor) -> Any:
     if any(each is None for each in operands):
         return None
     with tf.init_scope():
-        return op_defs.run(tensor.op.type, operands, tensor.op.get_attr)[0].numpy()
+        return op_defs.run(tensor.op.type, operands, tensor.op.get_attr)[tensor.value_index].numpy()
 
 
 def _constant(node: Node, index: int) -> list[int] | None:
@@ -234,7 +235,11 @@ def strided_slice(node: Node, index: int, place: Place) -> Place | None:
         elif has("new_axis", position):
             made += 1
         elif read == place.axis:
-            whole = has("begin", position) and has("end", position) and stride == 1
+            begin, end = (_constant(node, each) for each in (1, 2))
+            length = (static_dims(node.inputs[0]) or ())[read]
+            from_the_start = has("begin", position) or (begin and begin[position] == 0)
+            to_the_end = has("end", position) or (end and length and end[position] >= length)
+            whole = from_the_start and to_the_end and stride == 1
             if not whole or has("shrink_axis", position):
                 return None
             break

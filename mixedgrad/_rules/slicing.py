@@ -73,8 +73,10 @@ def places_for(node: Node, slicing: Slicing, axis_rule: Any, place: Place) -> Pl
         for y in node.outputs
     ):
         return None
-    if slicing.allows is not None:
-        return (None,) * len(node.inputs) if slicing.allows(node, place) else None
+    if slicing.allows is not None and slicing.allows(node, place):
+        return (None,) * len(node.inputs)
+    if slicing.allows is not None and slicing.axis is None:
+        return None
     if slicing.reshapes:
         own = reshaped(dims, _dims(node.inputs[0]), place)
         return own and (own, *[None] * (len(node.inputs) - 1))
@@ -181,7 +183,6 @@ BROADCAST = Slicing([0], example_axis.elementwise, sizes=1)
 FILL = Slicing([], example_axis.elementwise, sizes=0)
 PRODUCT = Slicing(axis=_through_product, reduces=_contracted)
 GATHER = Slicing([0, 1], _gathered)
-ONE_HOT = Slicing([0], example_axis.pack)
 ARGUMENT = Slicing([0], _without_one_axis)
 BIAS = Slicing(axis=_with_bias)
 BIAS_GRADIENT = Slicing([], reduces=_before_channels)

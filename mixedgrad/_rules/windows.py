@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from mixedgrad._rules import example_axis
+from mixedgrad._rules.example_axis import Place
 from mixedgrad._rules.node import Node
 from mixedgrad._rules.slicing import Slicing, Window
 from mixedgrad._tf import graphs
@@ -24,9 +26,33 @@ def _local(positions: tf.Tensor, window: Window) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def _segment_sums(node: Node, inputs: list[Any], window: Window) -> tf.Tensor:
+    if window.place.axis:
+        return tf.math.unsorted_segment_sum(*inputs)
     inside, ids = _local(inputs[1], window)
     return tf.math.unsorted_segment_sum(
         inputs[0], tf.where(inside, ids, -1), node.outputs[0].shape[0]
+    )
+
+
+def _within_segments(node: Node, index: int, place: Place) -> Place | None:
+    axis = place.axis - node.inputs[1].shape.rank + 1
+    return place._replace(axis=axis) if axis > 0 else None
+
+
+def _is_its_depth(node: Node, place: Place) -> bool:
+    return place == Place(node.attr("axis") % len(node.outputs[0].shape))
+
+
+def _one_hot(node: Node, inputs: list[Any], window: Window) -> tf.Tensor:
+    indices, depth, *values = inputs
+    if _is_its_depth(node, window.place):
+        indices, depth = tf.cast(indices, tf.int64) - tf.cast(window.start, tf.int64), window.size
+    return tf.raw_ops.OneHot(
+        indices=indices,
+        depth=depth,
+        on_value=values[0],
+        off_value=values[1],
+        axis=node.attr("axis"),
     )
 
 
@@ -127,7 +153,10 @@ def _drawn(node: Node, inputs: list[Any], window: Window) -> tf.Tensor:
     return tf.reshape(tf.map_fn(row, indices, fn_output_signature=dtype), dims)
 
 
-SEGMENT_SUM = Slicing(windowed=_segment_sums, allows=lambda _, place: place.axis == 0)
+SEGMENT_SUM = Slicing(
+    [0], _within_segments, windowed=_segment_sums, allows=lambda _, place: place.axis == 0
+)
+ONE_HOT = Slicing([0], example_axis.pack, windowed=_one_hot, allows=_is_its_depth)
 SCATTER_ND = Slicing(windowed=_scattered, allows=lambda n, p: _is_indexed(n.inputs[0], p.axis))
 GATHER_ND = Slicing([], reduces=_along_indexed, windowed=_gathered)
 UNIFORM = Slicing(windowed=_drawn, allows=lambda node, _: _numbers_per_count(node) is not None)

@@ -74,12 +74,16 @@ def computed_once(tensor: tf.Tensor) -> tf.Tensor:
     return tensor / (1 + tf.cast((tensor < 0) & (tensor > 0), tensor.dtype))
 
 
+def has_barriers(*, on_cpu: bool) -> bool:
+    """For a CPU it drops them before it schedules, and then runs each op as early as it can."""
+    return _BARRIER_TAKES_ANY_SIZE and not on_cpu
+
+
 def held_back(
     tensors: Sequence[tf.Tensor], after: Sequence[tf.Tensor], *, on_cpu: bool
 ) -> list[tf.Tensor]:
     """Copies that XLA can't merge with the originals, or use before the last one is computed."""
-    # For a CPU it drops barriers before it schedules, and then runs each op as early as it can.
-    if _BARRIER_TAKES_ANY_SIZE and not on_cpu:
+    if has_barriers(on_cpu=on_cpu):
         return _ops.xla_optimization_barrier([*tensors, *after])[: len(tensors)]
     *others, last = tensors
     return [*tied(others, [last, *after]), last]

@@ -9,7 +9,7 @@ other's whole result, as in attention, the second loop makes the hidden values a
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 
 from mixedgrad._memory.tiling.ties import Tie
 from mixedgrad._memory.tiling.ways import Ways, draws_in, length_of
@@ -33,7 +33,11 @@ class _BlockedError(Exception):
 class Grouping:
     """Hides the values of `least_elements` and more, where that can be done."""
 
-    def __init__(self, ways: Ways, least_elements: float, tile_bytes: float) -> None:
+    def __init__(
+        self, ways: Ways, least_elements: float, tile_bytes: float, copies: Container[Value] = ()
+    ) -> None:
+        """`copies` are of weights, and so large that any axis is better than keeping one."""
+        self._copies = copies
         self._ways, self._sizes, self._tile_bytes = ways, ways.sizes, tile_bytes
         self._hidden: set[Value] = set()
         self._hide(least_elements)
@@ -46,6 +50,7 @@ class Grouping:
         while waiting:
             op = waiting.pop()
             shown = self._in_the_way(op) if self.is_sink(op) else []
+            shown += [y for x in shown for y in x.from_float8()]
             self._hidden.difference_update(shown)
             waiting += [op, *(value.maker for value in shown)] if shown else []
 
@@ -54,6 +59,7 @@ class Grouping:
 
     def _hide(self, least_elements: float) -> None:
         size, elements = self._sizes.bytes, self._sizes.elements
+        self._hidden.update(y for y in self._ways.sliceable if y in self._copies)
         for y in (y for y in self._ways.sliceable if elements(y) >= least_elements):
             # A cast of a weight is no worse to keep than its source.
             large = (x for x in y.maker.inputs if elements(x) >= least_elements)
@@ -112,6 +118,7 @@ class Grouping:
         """The values that have to exist whole for a sink to run. None, if it can be sliced."""
         own = [each for each in (*op.inputs, *op.outputs) if each in self._hidden]
         untying: list[Value] = []
+        copies: list[Value] = []
         for tile in self.ways(op):
             try:
                 self.cone(tile)
@@ -120,9 +127,11 @@ class Grouping:
                 if error.tie is not None:
                     decisions = [y for y in error.tie.comparison.outputs if y in self._hidden]
                     untying = untying or decisions or error.tie.among[-1:]
+                elif error.value in self._copies:
+                    copies = copies or [error.value]
                 elif self._is_slight(error.value, max(own, key=self._sizes.bytes)):
                     return [error.value]  # A mask is worth keeping, for the sake of a good axis.
-        return untying or own
+        return copies or untying or own
 
     def _is_slight(self, value: Value, beside: Value) -> bool:
         sizes = self._sizes

@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from mixedgrad._memory.peaks import peak_of
 from mixedgrad._memory.recompute.problem import cost_of, stored_for_kernels
-from mixedgrad._memory.tiling.ties import Tie
-from mixedgrad._memory.tiling.ways import draws_in
+from mixedgrad._memory.tiling.ways import Ways, draws_in
 from mixedgrad._passes.form import Gradient, Instruction, Stage, Tile, TileLoop, Value
 from mixedgrad._passes.program import Program
 from mixedgrad._passes.sizes import Sizes
@@ -104,12 +103,11 @@ class Layout:
         self._instead = {old: made[new] for old, new in self._instead.items() if new in made}
         return replaced
 
-    def gradient(
-        self, old: Gradient, replaced: Mapping[Value, Value], ties: Iterable[Tie]
-    ) -> Gradient:
+    def gradient(self, old: Gradient, replaced: Mapping[Value, Value], ways: Ways) -> Gradient:
         """The same gradient among these ops. A loop counts as part of its first sink's stage."""
         when = dict.fromkeys(old.forward, -1)
         when |= {op: index for index, stage in enumerate(old.stages) for op in stage.ops}
+        when |= {new: when[old] for new, old in ways.program.origins.items() if old in when}
         forward_only = dict.fromkeys(self._instead.values(), True)
         for sink, loop in self._instead.items():
             forward_only[loop] &= when.get(sink) == -1
@@ -130,7 +128,9 @@ class Layout:
 
         # Recomputation takes a maximum again only where no loop hides it or its comparison.
         tiled = {tile.op for op in self.ops if op.loop for tile in op.loop.body}
-        hidden = (t for t in ties if not tiled.isdisjoint([t.comparison, t.selected[-1].maker]))
+        hidden = (
+            t for t in ways.ties if not tiled.isdisjoint([t.comparison, t.selected[-1].maker])
+        )
         kept = {self._instead.get(tie.among[-1].maker, tie.among[-1].maker) for tie in hidden}
 
         def may_repeat(op: Instruction) -> bool:
