@@ -109,9 +109,3 @@ def peak_of(
             peak = Peak(now, alive | (op.loop.slices if op.loop else {}), peak.over_time)
         total -= sum(alive.pop(each) for each in ending[position])
     return peak
-
-
-def described(value: Value) -> str:
-    layer = value.maker.layer
-    place = "" if layer is None else f" in layer '{layer.path or layer.name}'"
-    return f"a tensor of {value.dtype.name} with shape {value.dims}, from {value.maker.type}{place}"

@@ -11,24 +11,25 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from mixedgrad._memory.peaks import Peak, described
+from mixedgrad._memory import advice
+from mixedgrad._memory.peaks import Peak
 from mixedgrad._memory.recompute.copies import on_paper
 from mixedgrad._memory.recompute.price_search import PriceSearch
 from mixedgrad._memory.recompute.problem import problem_of
 from mixedgrad._memory.recompute.recomputation import warn_if_above
-from mixedgrad._memory.tiling import examples, masking
+from mixedgrad._memory.tiling import examples, heads, masking
 from mixedgrad._memory.tiling.grouping import Grouping
 from mixedgrad._memory.tiling.layout import Layout
 from mixedgrad._memory.tiling.ways import Ways
 from mixedgrad._memory.traced_step import TracedStep
-from mixedgrad._notices import warn_once
+from mixedgrad._passes import over_classes
 from mixedgrad._passes.form import Gradient, Instruction, Value
 from mixedgrad._passes.program import Program
-from mixedgrad._passes.sizes import as_text
 
 _MARGIN = 0.85  # Of a budget, for the estimate of the peak, which may be too low.
 _MOST_SIZES = 5  # Tiling goes down through this many sizes of tensor at most.
 _TILE_SHARES = (1 / 2, 1 / 8, 1 / 32)  # Of a budget, for one turn of a loop.
+_LARGE_COPY = 1 / 4  # Of a budget. A weight's copy that takes more is made in slices, if it can be.
 _WORTH_IT = 0.95  # Where no plan fits, a slower one must take less than this of the memory.
 
 
@@ -68,9 +69,27 @@ class _Planner:
         self, step: TracedStep, gradients: list[Gradient], budget: float, limits: Sequence[float]
     ) -> None:
         self._gradients, self._budget, self._limits = gradients, budget, limits
-        self._program, self._replaced = step.program, step.program.simplify()
-        self._step = step = TracedStep(step.program, step.results)
+        self._program = step.program
+        self._step = step = self._simplified(step)
+        self._large_copies = self._large_copies_in(step)
         self._ways = Ways(step.program, step.plain.ops, step.sizes, step.results)
+
+    def _large_copies_in(self, step: TracedStep) -> set[Value]:
+        copies = heads.weight_copies(step.plain.ops)
+        return {each for each in copies if step.sizes.bytes(each) > _LARGE_COPY * self._budget}
+
+    def _simplified(self, step: TracedStep) -> TracedStep:
+        """With nothing left in the way of slicing that has another form."""
+        program, large = self._program, self._tile_bytes(_TILE_SHARES[1])
+        program.simplify()
+        step = step.again()
+        program.select_rows_last(step.plain.ops, large)
+        step = step.again()
+        ends = (op for op in step.plain.ops if op.type in over_classes.IN_PARTS)
+        program.reduce_classes_in_parts(
+            list(heads.stuck_among(ends, self._large_copies_in(step), step.sizes, large))
+        )
+        return step.again()
 
     def _layouts(self) -> Iterator[Layout]:
         """With ever smaller tensors hidden."""
@@ -79,7 +98,8 @@ class _Planner:
         values = (y for op in step.plain.ops for y in op.outputs if y.is_sized and not y.is_given)
         sizes = sorted(set(map(step.sizes.elements, values)), reverse=True)
         for size in sizes[: 2 * _MOST_SIZES]:
-            loops = Grouping(self._ways, size, self._tile_bytes(_TILE_SHARES[0])).loops()
+            tile_bytes = self._tile_bytes(_TILE_SHARES[0])
+            loops = Grouping(self._ways, size, tile_bytes, self._large_copies).loops()
             if (sinks := {value for loop in loops for value in loop.results}) != before:
                 before = sinks
                 yield step.with_loops(loops)
@@ -94,7 +114,7 @@ class _Planner:
     def _trials(self, layout: Layout) -> Iterator[_Trial]:
         """With ever smaller tiles."""
         gradients = [
-            layout.gradient(each, self._replaced, self._ways.ties) for each in self._gradients
+            layout.gradient(each, self._program.replaced, self._ways) for each in self._gradients
         ]
         backward = {op for each in gradients for stage in each.stages for op in stage.ops}
         made = {y for each in gradients for op in each.forward for y in op.outputs}
@@ -168,13 +188,17 @@ class _Planner:
                 choices.extend(self._choices(trial))
         return _best(choices)
 
+    def warn_if_over(self, budget: float, choice: _Choice) -> None:
+        slowness = choice.time / max(self._step.time(self._step.plain.ops), 1)
+        advice.warn_if_over(budget, choice.peak, slowness, self._ways, self._gradients)
+
     def apply(self, choice: _Choice) -> list[Gradient]:
         layout = choice.layout
         self._size_tiles(layout, choice.tile_bytes)
         masking.crop([op.loop for op in layout.ops if op.loop], self._ways)
         made = layout.apply(self._program)
-        replaced = {old: made.get(new, new) for old, new in self._replaced.items()} | made
-        gradients = (layout.gradient(each, replaced, self._ways.ties) for each in self._gradients)
+        replaced = {old: made.get(new, new) for old, new in self._program.replaced.items()} | made
+        gradients = (layout.gradient(each, replaced, self._ways) for each in self._gradients)
         again = ({layout.made.get(op, op) for op in each} for each in choice.again)
         return [dataclasses.replace(a, again=b) for a, b in zip(gradients, again, strict=True)]
 
@@ -184,17 +208,6 @@ def _best(choices: Sequence[_Choice]) -> _Choice:
     least = min(each.excess for each in choices)
     most = 1 if least <= 1 else least / _WORTH_IT
     return min((each for each in choices if each.excess <= most), key=lambda each: each.time)
-
-
-def _warn_if_over(budget: float, peak: Peak) -> None:
-    if peak.bytes > budget:
-        largest = max(peak.values, key=peak.values.__getitem__, default=None)
-        warn_once(
-            f"A memory_budget of {as_text(budget)} can't be met in this step. It takes about "
-            f"{as_text(peak.bytes)}, the least that it can. "
-            + (f"The largest tensor in the way is {described(largest)}. " if largest else "")
-            + "To use less memory, lower the batch size."
-        )
 
 
 def plan_for(
@@ -216,7 +229,7 @@ def plan_for(
         return StepPlan(step, plain, has_room=True)
     planner = _Planner(step, gradients, _MARGIN * budget, limits)
     choice = planner.choose()
-    _warn_if_over(budget, choice.peak)
+    planner.warn_if_over(budget, choice)
     for gradient, held, whole in zip(gradients, choice.held, usual, strict=True):
         if gradient.share < 1:
             warn_if_above(gradient.share, held, whole)

@@ -84,7 +84,7 @@ def memory_report(
         sample_weight: Its weights for the loss.
 
     Returns:
-        A report to print, show in a notebook or `.plot()`. Its `.peak` is in bytes.
+        A report to print, show in a notebook or `.plot()`. Its `.peak` and `.total` are in bytes.
     """
     if not isinstance(model, keras.Model) or getattr(model, "optimizer", None) is None:
         raise ValueError(

@@ -41,6 +41,11 @@ class MemoryReport:
         """The most that a step holds at once, with the model's options. A budget limits this."""
         return self.planned.peak
 
+    @property
+    def total(self) -> int:
+        """What the device needs for the model: the peak, the weights and the optimizer's state."""
+        return self.peak + self.weights + self.optimizer_state
+
     def _steps(self) -> dict[str, Usage]:
         if not self.options:
             return {"at the peak": self.plain}
@@ -52,7 +57,7 @@ class MemoryReport:
         return [
             f"A training step takes about {as_text(self.peak)} at its peak{both}.",
             f"The weights take {as_text(self.weights)} more, and the optimizer's state "
-            f"{as_text(self.optimizer_state)}.",
+            f"{as_text(self.optimizer_state)}, which makes {as_text(self.total)} on the device.",
         ]
 
     def _by_layer(self) -> dict[str, list[int]]:

@@ -11,7 +11,7 @@ from keras import layers
 import mixedgrad as mg
 from mixedgrad._memory import budgets
 from mixedgrad._tf import devices
-from tests.memory.reading import largest, loops_in
+from tests.memory.reading import largest, live_ops, loops_in
 from tests.support import assert_close, mlp, relative_error, values
 from tests.training import models
 
@@ -133,6 +133,28 @@ def test_with_adapters_and_quantized_weights(planned, kind):
     assert is_tiled(planned)
 
 
+@pytest.mark.parametrize("options", [{"memory_budget": 5e5}, {"activation_memory": 0.3}], ids=str)
+@pytest.mark.filterwarnings("ignore:activation_memory=")
+def test_each_product_has_float8s_casts_beside_it(planned, options):
+    """That is what XLA looks for, on a GPU."""
+    model = mlp(64, 128, 128, 16, dtype="mixed_float16")
+    for layer in model.layers:
+        layer.quantize("float8")
+    mg.attach(model, kernels="emulated", **options).compile("sgd", "mse", jit_compile=True)
+    model.train_on_batch(np.ones((512, 64)), np.ones((512, 16)))
+    products = [op for op in live_ops(planned[0]) if op.type in ("MatMul", "XlaDotV2")]
+    assert len(products) >= 8
+    for x in (
+        x
+        for op in products
+        if op.type == "MatMul" and op.outputs[0].dtype == "float16"
+        for x in op.inputs
+    ):
+        while not x.dtype.name.startswith("float8"):
+            assert x.op.type in ("Cast", "Identity", "IdentityN", "Mul", "Reshape", "Slice")
+            x = x.op.inputs[0]
+
+
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_with_a_penalty(planned, jit_compile):
     def make():
@@ -225,6 +247,32 @@ def test_a_budget_out_of_reach_gets_the_least_and_names_the_tensor_in_the_way(pl
     with pytest.warns(UserWarning, match=pattern):
         compare(decoder, fit, budget=1000)
     assert is_tiled(planned)
+
+
+def along_the_batch(function, width):
+    mixing = layers.Lambda(lambda x: function(x * x) * x, output_shape=(width,), name="mixing")
+    return keras.Sequential([keras.Input((2,)), layers.Dense(width), mixing, layers.Dense(2)])
+
+
+@pytest.mark.parametrize(
+    ("make", "batch", "advice"),
+    [
+        (lambda: mlp(300, 300, 2), 2, r"train fewer weights, as with LoRA[^;]*$"),
+        (
+            lambda: along_the_batch(lambda x: tf.roll(x, 1, 0), 50),
+            500,
+            r"do without Roll in layer '\S*mixing', which can't run on a slice",
+        ),
+        (lambda: along_the_batch(tf.cumsum, 2), 5000, r"less memory, lower the batch size[^;]*$"),
+    ],
+    ids=["gradients", "an op", "the batch"],
+)
+def test_its_warning_gives_the_time_and_says_what_would_help(make, batch, advice):
+    model = mg.attach(make(), memory_budget=1000)
+    model.compile("sgd", "mse")
+    specs = (tf.TensorSpec([batch, shape[1]]) for shape in (model.input_shape, model.output_shape))
+    with pytest.warns(UserWarning, match=rf"and [\d.]+ times as long as without.*{advice}"):
+        mg.memory_report(model, *specs)
 
 
 def test_auto_takes_most_of_the_free_memory(planned, monkeypatch):

@@ -21,13 +21,19 @@ def read_copies(
     def uncopied(values: Iterable[Value]) -> list[Instruction]:
         return [x.maker for x in values if x.maker in again and x not in copies]
 
+    def earlier(op: Instruction) -> list[Instruction]:
+        """No barrier may come between a float8 tensor and its product."""
+        is_on_the_way = op.terms is not None or op.outputs[0].from_float8()
+        dequantized = (x for x in op.inputs if is_on_the_way and x.from_float8())
+        return uncopied(op.inputs) + [x.maker for x in dequantized if x not in copies]
+
     for stage in gradient.stages:
         if ops_for(stage) is not again:
             gates.start_afresh()
             again = ops_for(stage)
         gates.enter(stage)
         reads = [read for read in stage.reads() if read[2].maker in again]
-        ops = upstream(uncopied(x for _, _, x in reads), lambda op: uncopied(op.inputs))
+        ops = upstream(uncopied(x for _, _, x in reads), earlier)
         held = gates.barrier(ops, copies) if ops and program.under_xla else {}
         after = gates.dependencies() if ops and not program.under_xla else []
         made = program.copy(ops, collections.ChainMap(copies, held), after)

@@ -16,7 +16,7 @@ class Gates:
 
     def __init__(self, program: Program, gradient: Gradient) -> None:
         stages, self._walker = gradient.stages, gradient.walker
-        self._program, self._weight_sums = program, _weight_sums(stages)
+        self._program, self._weight_sums = program, weight_sums(stages)
         self._finished: list[Value] = []
         self._since: list[Stage] = []  # From the stage whose cotangent is the gate.
         self._gate: Value | None = None
@@ -50,6 +50,8 @@ class Gates:
         if self._gate is None:
             return {}
         starts = _starting_points(ops, copied)
+        if self._program.holds_back_for_free(self._walker):
+            starts += (x for x in _weights_of_products(ops) if x not in starts)
         held = [*starts, self._gate]
         (*values, passed), added = self._program.held_back(held, self._finished, self._walker)
         # XLA takes out of a barrier what nothing reads behind it.
@@ -84,7 +86,7 @@ def _is_from_product(value: Value) -> bool:
     return _is_product(value.maker)
 
 
-def _weight_sums(stages: Sequence[Stage]) -> set[Instruction]:
+def weight_sums(stages: Sequence[Stage]) -> set[Instruction]:
     """The sums that end in a weight's gradient.
 
     A scheduler likes to leave them for last, and meanwhile holds their large operands.
@@ -97,6 +99,12 @@ def _weight_sums(stages: Sequence[Stage]) -> set[Instruction]:
         if _is_product(op) or op in leads_on:
             leads_on.update(x.maker for x in op.inputs)
     return ends
+
+
+def _weights_of_products(ops: Collection[Instruction]) -> dict[Value, None]:
+    """XLA joins the kernels that one input is multiplied by, and would keep that for the copies."""
+    read = (x for op in ops if _is_product(op) or op.loop for x in op.inputs)
+    return dict.fromkeys(x for x in read if x.is_given and is_data(x) and len(x.dims or ()) > 1)
 
 
 def _starting_points(ops: Collection[Instruction], copied: Container[Value]) -> list[Value]:
