@@ -17,6 +17,7 @@ class Peak(NamedTuple):
     bytes: float
     values: dict[Value, float]  # Those in memory then, with their bytes, or their slices'.
     over_time: list[float]  # The bytes during each op.
+    is_in_a_loop: bool = False
 
 
 def _runs_alone(op: Instruction) -> bool:
@@ -106,6 +107,7 @@ def peak_of(
         now += _working_bytes(op, sizes, under_xla=under_xla)
         peak.over_time.append(now)
         if now > peak.bytes:
-            peak = Peak(now, alive | (op.loop.slices if op.loop else {}), peak.over_time)
+            slices = op.loop.slices if op.loop else {}
+            peak = Peak(now, alive | slices, peak.over_time, op.loop is not None)
         total -= sum(alive.pop(each) for each in ending[position])
     return peak

@@ -4,8 +4,10 @@ There is a limit on the step's peak, from `memory_budget`, and one on the activa
 its gradients holds, from `activation_memory`. Plans are tried on paper, and only the best is made.
 """
 
+import contextlib
 import dataclasses
 import functools
+import gc
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -50,14 +52,16 @@ class _Trial(NamedTuple):
     tile_bytes: float
     turn: float
     floor: float
+    time: float  # If it recomputed nothing.
 
 
 class _Choice(NamedTuple):
-    """`again` and `held` have an item for each gradient."""
+    """The lists have an item for each gradient. What it has `held` counts a loop's turn too."""
 
     layout: Layout
     tile_bytes: float
     again: list[set[Instruction]]
+    kept: list[float]
     held: list[float]
     peak: Peak
     time: float
@@ -123,7 +127,7 @@ class _Planner:
             turn = self._size_tiles(layout, tile_bytes)
             if turn != before:
                 floor = self._step.peak(ops, reading_nothing=backward, kept=made).bytes
-                yield _Trial(layout, ops, gradients, tile_bytes, turn, floor)
+                yield _Trial(layout, ops, gradients, tile_bytes, turn, floor, self._step.time(ops))
             before = turn
 
     def _excess(self, peak: float, held: Iterable[float]) -> float:
@@ -137,27 +141,29 @@ class _Planner:
         """With as much recomputed as the limits ask for, or as can be."""
         self._size_tiles(trial.layout, trial.tile_bytes)
         searches = [PriceSearch(problem_of(self._program, each)) for each in trial.gradients]
-        tried = functools.partial(self._choice, trial, self._step.time(trial.ops), searches)
+        tried = functools.partial(self._choice, trial, searches)
         choice = tried(math.inf)
         if choice.peak.bytes > self._budget and searches:
             choice = tried(room := max(self._budget - trial.floor, 0))
             for _ in range(2):  # The two peaks seldom come at once, which leaves more room.
+                if choice.excess > 1 and min(choice.kept) > room:
+                    break  # It is the least that there is.
                 yield choice
-                choice = tried(room := max(room + self._budget - choice.peak.bytes, 0))
+                room = max(room, *choice.kept) + self._budget - choice.peak.bytes
+                choice = tried(room := max(room, 0))
         yield choice
 
-    def _choice(
-        self, trial: _Trial, time: float, searches: list[PriceSearch], room: float
-    ) -> _Choice:
-        ops, again, held = trial.ops, [], []
+    def _choice(self, trial: _Trial, searches: list[PriceSearch], room: float) -> _Choice:
+        ops, time, again, kept = trial.ops, trial.time, [], []
         for gradient, search, limit in zip(trial.gradients, searches, self._limits, strict=True):
             plan = search.cheapest(min(room, limit))
             again.append(set(itertools.compress(gradient.forward, plan.again)))
-            held.append(max(plan.peak, trial.turn))
+            kept.append(plan.peak)
             ops, time = on_paper(ops, gradient, again[-1]), time + plan.cost
         peak = self._step.peak(ops)
+        held = [max(each, trial.turn) for each in kept]
         excess = self._excess(peak.bytes, held)
-        return _Choice(trial.layout, trial.tile_bytes, again, held, peak, time, excess)
+        return _Choice(trial.layout, trial.tile_bytes, again, kept, held, peak, time, excess)
 
     def choose(self) -> _Choice:
         """Searching for what to recompute takes long, so it waits where that can't be enough."""
@@ -169,9 +175,13 @@ class _Planner:
                 if self._least_excess(trial) > 1:
                     hopeless.append(trial)
                     continue
+                if any(each.excess <= 1 and each.time <= trial.time for each in choices):
+                    return trial.time
                 choices.extend(own := list(self._choices(trial)))
                 if _best(own).excess <= 1:
                     return _best(own).time
+                if _best(own).peak.bytes > self._budget and not _best(own).peak.is_in_a_loop:
+                    break  # Smaller tiles would change nothing.
             return math.inf
 
         time_to_fit(self._step.plain)
@@ -210,6 +220,18 @@ def _best(choices: Sequence[_Choice]) -> _Choice:
     return min((each for each in choices if each.excess <= most), key=lambda each: each.time)
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """It would scan the whole traced step again and again, for a fifth of the planner's time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def plan_for(
     program: Program, gradients: list[Gradient], results: list[Value], budget: float
 ) -> StepPlan:
@@ -227,8 +249,9 @@ def plan_for(
                 plain[index] = dataclasses.replace(gradient, again=again)
     if has_room:
         return StepPlan(step, plain, has_room=True)
-    planner = _Planner(step, gradients, _MARGIN * budget, limits)
-    choice = planner.choose()
+    with _without_garbage_collection():
+        planner = _Planner(step, gradients, _MARGIN * budget, limits)
+        choice = planner.choose()
     planner.warn_if_over(budget, choice)
     for gradient, held, whole in zip(gradients, choice.held, usual, strict=True):
         if gradient.share < 1:

@@ -53,7 +53,7 @@ def _usage(model: keras.Model, specs: Any, options: Mapping[str, Any]) -> Usage:
     return max(map(usage_of, plans), key=lambda usage: usage.peak)
 
 
-def _bytes(variables: Iterable[keras.Variable]) -> int:
+def size_of(variables: Iterable[keras.Variable]) -> int:
     return sum(math.prod(each.shape) * tf.as_dtype(each.dtype).size for each in variables)
 
 
@@ -106,6 +106,6 @@ def memory_report(
         planned=_usage(model, specs, own) if options else plain,
         plain=plain,
         options=options,
-        weights=_bytes(model.weights),
-        optimizer_state=_bytes(model.optimizer.variables),
+        weights=size_of(model.weights),
+        optimizer_state=size_of(model.optimizer.variables),
     )

@@ -79,7 +79,9 @@ register(
 register("Equal", "NotEqual", rerun=Rerun.NEVER, slicing=slicing.ELEMENTWISE)
 register("IsFinite", "IsInf", "IsNan", slicing=slicing.ELEMENTWISE)
 register(
-    *("BitwiseAnd", "BitwiseXor", "RightShift"), rerun=Rerun.FUSED, slicing=slicing.ELEMENTWISE
+    *("BitwiseAnd", "BitwiseXor", "LeftShift", "RightShift"),
+    rerun=Rerun.FUSED,
+    slicing=slicing.ELEMENTWISE,
 )
 
 

@@ -84,7 +84,18 @@ def frozen_weight(layer: keras.Layer) -> tf.Tensor:
         return without_lora(layer).quantized_call(tf.range(layer.input_dim))
     if hasattr(layer, "_quantized_weight"):
         return layer._quantized_weight().dequantize(layer.compute_dtype)
-    return _dequantized(layer, tf.convert_to_tensor(without_lora(layer).kernel))
+    return _dequantized(layer, _codes(layer))
+
+
+def _codes(layer: keras.Layer) -> tf.Tensor:
+    """Keras takes thirty ops to unpack int4, and a deep model's step does it hundreds of times."""
+    is_grouped = layer.quantization_mode == "int4" and hasattr(layer, "kernel_zero")
+    if not is_grouped or layer.kernel_scale.shape[1] % 2:
+        return tf.convert_to_tensor(without_lora(layer).kernel)
+    # A byte has the first of two columns in its low half. The second shift extends the sign.
+    raised = tf.bitwise.left_shift(tf.expand_dims(layer._kernel, 2), tf.constant([4, 0], tf.int8))
+    shape = getattr(layer, "original_kernel_shape", (raised.shape[0], -1))
+    return tf.reshape(tf.bitwise.right_shift(raised, 4), shape)
 
 
 def _dequantized(layer: keras.Layer, codes: tf.Tensor) -> tf.Tensor:

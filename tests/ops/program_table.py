@@ -264,7 +264,9 @@ def slices():
         whole, small = tf.cast(x * 9, "int32"), tf.cast(x, "float32")
         roundings = tf.math.ceil(x), tf.math.rint(x), tf.round(x), tf.truncatediv(whole, 2)
         tests = tf.math.is_inf(x), tf.math.is_nan(x), tf.reduce_any(tf.logical_not(x > 0), 1)
-        bits = tf.bitwise.right_shift(tf.bitcast(small, tf.int32) & whole ^ whole, 1)
+        bits = tf.bitwise.right_shift(
+            tf.bitcast(small, tf.int32) & whole ^ tf.bitwise.left_shift(whole, 1), 1
+        )
         drawn = tf.random.stateless_uniform([5, 7, 3], whole[0, :2])
         sums = tf.cumsum(x, 0), tf.cumsum(x, 1), tf.argmin(x, 0)
         return roundings, tests, bits, drawn, sums

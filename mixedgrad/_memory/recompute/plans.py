@@ -1,6 +1,7 @@
 """The cost and the peak memory of a choice of ops to recompute, and lowering that peak."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
@@ -59,13 +60,15 @@ def plan_of(problem: Problem, allowed: np.ndarray) -> RerunPlan:
     )
 
 
-def within(problem: Problem, allowed: np.ndarray, budget: float) -> RerunPlan:
-    """`plan_of`, with long runs of recomputed ops broken up if that brings the peak down."""
-    plan = plan_of(problem, allowed)
+def within(
+    plan_for: Callable[[np.ndarray], RerunPlan], allowed: np.ndarray, budget: float
+) -> RerunPlan:
+    """The plan, with long runs of recomputed ops broken up if that brings the peak down."""
+    plan = plan_for(allowed)
     if plan.peak <= budget or plan.kept.sum() > budget:
         return plan
     pinned = _checkpoints(plan, budget)
-    broken_up = plan_of(problem, plan.again & ~pinned) if pinned.any() else plan
+    broken_up = plan_for(plan.again & ~pinned) if pinned.any() else plan
     return min(plan, broken_up, key=lambda each: each.peak)
 
 

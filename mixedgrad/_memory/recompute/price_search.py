@@ -14,6 +14,7 @@ from mixedgrad._memory.recompute.problem import Problem
 # free ops are repeated, and at the last all.
 _PRICES = (2**-10, *(1.1 * 2 ** (step / 2) for step in range(16)), math.inf)
 _PLACES = 64  # How finely a pass is divided between two prices.
+_REMEMBERED = 64
 
 
 class PriceSearch:
@@ -21,10 +22,17 @@ class PriceSearch:
         self._problem, self._cuts = problem, Cuts(problem)
         self._allowed_at = functools.cache(self._worth_repeating)
         self._least_found = 0.0
+        # Many prices allow the same ops, and many budgets choose the same checkpoints.
+        self._planned = functools.lru_cache(_REMEMBERED)(
+            lambda allowed: plan_of(problem, np.frombuffer(allowed, bool))
+        )
+
+    def _plan_for(self, allowed: np.ndarray) -> RerunPlan:
+        return self._planned(allowed.tobytes())
 
     @functools.cached_property
     def usual(self) -> RerunPlan:
-        return plan_of(self._problem, self._allowed_at(0))
+        return self._plan_for(self._allowed_at(0))
 
     def _worth_repeating(self, index: int) -> np.ndarray:
         if math.isinf(_PRICES[index]):
@@ -34,7 +42,7 @@ class PriceSearch:
     def cheapest(self, budget: float) -> RerunPlan:
         """If no plan fits the budget, the cheapest of those with the lowest peak."""
         if budget == math.inf:
-            return plan_of(self._problem, np.zeros(len(self._problem.cost), bool))
+            return self._plan_for(np.zeros(len(self._problem.cost), bool))
         plan = self.within(max(budget, self._least_found))
         if plan is None:
             self._least_found = self._least(budget)
@@ -45,7 +53,7 @@ class PriceSearch:
     def within(self, budget: float) -> RerunPlan | None:
         # A higher price frees more, but it may leave no checkpoint where one is needed.
         for index in range(len(_PRICES)):
-            plan = within(self._problem, self._allowed_at(index), budget)
+            plan = within(self._plan_for, self._allowed_at(index), budget)
             if plan.peak <= budget:
                 return self._with_fewer_repeats(index, plan, budget)
         return None
@@ -66,7 +74,7 @@ class PriceSearch:
         def fits(place: int) -> bool:
             nonlocal best
             mixed = np.concatenate([allowed[:place], cheaper[place:]])
-            tried = within(self._problem, mixed, budget)
+            tried = within(self._plan_for, mixed, budget)
             if tried.peak <= budget and tried.cost <= best[1].cost:
                 best = mixed, tried
             return tried.peak <= budget
@@ -81,7 +89,7 @@ class PriceSearch:
         while met - missed > 0.01 * self.usual.peak:
             budget = (met + missed) / 2
             plans = (
-                within(self._problem, self._allowed_at(i), budget)
+                within(self._plan_for, self._allowed_at(i), budget)
                 for i in reversed(range(len(_PRICES)))
             )
             if any(plan.peak <= budget for plan in plans):

@@ -31,7 +31,7 @@ def _size_tiles(loop: TileLoop, most_bytes: float, sizes: Sizes, *, under_xla: b
     """Gives the loop tiles of no more than `most_bytes`, and smaller ones if that costs little."""
     ops = list({tile.op: None for tile in loop.body})
     sums = [value for value, tile in loop.results.items() if tile.place is None]
-    whole, held, _ = peak_of(ops, sizes, under_xla=under_xla, free=sums)
+    whole, held, *_ = peak_of(ops, sizes, under_xla=under_xla, free=sums)
     stored = stored_for_kernels(ops) if under_xla else None
     costs = [cost_of(op, sizes, stored) for op in ops]
     kernels = sum(map(bool, costs)) + 3 * sum(map(draws_in, loop.body))
