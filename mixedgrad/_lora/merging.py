@@ -12,6 +12,7 @@ import tensorflow as tf
 from mixedgrad import _routes
 from mixedgrad._checks import require
 from mixedgrad._dtypes import HALF, wide_dtype
+from mixedgrad._lora.rounding_loss import outcome_for
 from mixedgrad._tf import adapters, keras_layers
 
 _POLICIES = ("bfloat16", "float16", "float32", "float64", "mixed_bfloat16", "mixed_float16")
@@ -19,35 +20,23 @@ _MOST_ERROR = 0.1  # That rounding may add to the weights, as a share of the ada
 _LEFT_OUT = ("compile_config", "lora_alpha", "lora_rank", "quantization_config")
 
 
-def _frozen_and_change(layer: keras.Layer) -> tuple[tf.Tensor, Any]:
+def _merged_weight(layer: keras.Layer) -> tf.Tensor:
     dtype = wide_dtype(layer.variable_dtype)
     frozen = tf.cast(adapters.frozen_weight(layer), dtype)
     if not adapters.has_lora(layer):
-        return frozen, 0
-    a, b = (tf.cast(each, tf.float64) for each in adapters.factors(layer))  # No TF32 there.
-    return frozen, tf.cast(tf.tensordot(a, b, 1), dtype)
+        return frozen
+    a, b = (tf.cast(each, dtype) for each in adapters.factors(layer))
+    return frozen + tf.tensordot(a, b, 1)
 
 
 def _unquantized(policy_name: str) -> str:
     return policy_name.rpartition("_from_")[2]
 
 
-def _needs_float32(layers: Iterable[keras.Layer]) -> bool:
-    """Whether rounding would spoil the adapters, or a layer that mixedgrad has made wider."""
-    errors = changes = 0.0
-    for layer in layers:
-        named = keras.DTypePolicy(_unquantized(keras_layers.policy_name(layer)))
-        if named.compute_dtype != layer.compute_dtype:
-            return True
-        if adapters.has_lora(layer) and tf.as_dtype(layer.compute_dtype) in HALF:
-            frozen, change = _frozen_and_change(layer)
-            before, after = (
-                tf.cast(tf.cast(each, layer.compute_dtype), tf.float32)
-                for each in (frozen, frozen + change)
-            )
-            errors += float(tf.nn.l2_loss(after - before - change))
-            changes += float(tf.nn.l2_loss(change))
-    return not errors <= _MOST_ERROR**2 * changes
+def _is_widened(layer: keras.Layer) -> bool:
+    """By mixedgrad, which a config doesn't tell."""
+    named = keras.DTypePolicy(_unquantized(keras_layers.policy_name(layer)))
+    return named.compute_dtype != layer.compute_dtype
 
 
 def _plain_config(config: Any, usual: str, dtype: str | None) -> Any:
@@ -93,7 +82,7 @@ def _pairs(old: keras.Layer, new: keras.Layer) -> Iterator[tuple[keras.Layer, An
 
 
 def _merge(old: keras.Layer, new: keras.Layer) -> None:
-    given = {f"_{adapters.weights_name(old)}": sum(_frozen_and_change(old))}
+    given = {f"_{adapters.weights_name(old)}": _merged_weight(old)}
     if not getattr(old, "tie_weights", True):
         given["reverse_embeddings"] = adapters.reverse_weight(old)
     for name, variable in vars(new).items():
@@ -137,7 +126,8 @@ def merge_lora(model: keras.Model, *, dtype: str | None = None) -> keras.Model:
             f"merge_lora needs a Keras model with adapters. Received: {model!r:.200}, with none. "
             "Call it on the model that you trained after enable_lora."
         )
-    dtype = dtype or ("float32" if _needs_float32(layers) else None)
+    if dtype is None and (any(map(_is_widened, layers)) or outcome_for(layers).error > _MOST_ERROR):
+        dtype = "float32"
     merged = _made_like(model, layers, dtype)
     for old, new in _pairs(model, merged):
         is_changed = adapters.has_lora(old) or (old.weights and old.quantization_mode)

@@ -5,7 +5,7 @@ model was attached; or which weights its optimizers update and leave out of weig
 """
 
 import statistics
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -15,6 +15,7 @@ from keras.optimizers import Optimizer
 
 from mixedgrad import _routes
 from mixedgrad._float32_parts import choosing
+from mixedgrad._lora import rounding_loss
 from mixedgrad._stabilize import saving as repairs
 from mixedgrad._tf import adapters, keras_files, keras_internals, keras_layers
 from mixedgrad._training import attachment
@@ -25,6 +26,7 @@ from mixedgrad._training.optimizer.loss_scale import masters_of
 from mixedgrad._training.resuming import inventory, settings
 
 _FORMAT = 1
+_LEAST_KEPT = 0.9
 Recipe = Mapping[str, Any]
 Items = dict[str, inventory.Item]
 
@@ -47,10 +49,17 @@ def require_known(recipe: Recipe) -> None:
         )
 
 
-def has_unmergeable_adapters(layer: keras.Layer) -> bool:
-    """Quantizing the sum again would round most of their effect away."""
-    is_both = adapters.has_lora(layer) and layer.quantization_mode is not None
-    return is_both and all(np.any(each.numpy()) for each in inventory.adapters_of(layer))
+def unmergeable_among(layers: Iterable[keras.Layer]) -> set[keras.Layer]:
+    """Those whose adapters would lose their effect in the merged kernel that stock Keras loads.
+
+    Quantizing that again rounds most of it away, and half precision does so while it is small.
+    """
+    adapted = filter(adapters.has_lora, layers)
+    trained = [x for x in adapted if all(np.any(each.numpy()) for each in inventory.adapters_of(x))]
+    quantized = {each for each in trained if each.quantization_mode is not None}
+    rounded = set(filter(rounding_loss.is_rounded, trained)) - quantized
+    is_lost = rounding_loss.outcome_for(x for x in trained if x in rounded).kept < _LEAST_KEPT
+    return quantized | rounded if is_lost else quantized
 
 
 def _inputs_quantizer_of(layer: keras.Layer) -> Any:
@@ -66,7 +75,6 @@ def _of_a_layer(layer: keras.Layer) -> dict[str, Any]:
         "trainable": layer.trainable,
         "trainable_weights": [each.trainable for each in weights],
         "lora": settings.lora_of(layer),
-        "unmergeable": has_unmergeable_adapters(layer),
         "quantized": keras_layers.policy_name(layer) if is_quantized else None,
         "inputs_quantizer": is_quantized and _inputs_quantizer_of(layer),
         "notes": {k: v for k, v in vars(layer).items() if k in keras_files.HUB_LORA_NOTES},
@@ -99,6 +107,7 @@ def of(model: keras.Layer, skipped: Container[int] = ()) -> dict[str, Any]:
     """`skipped` has the `id` of each layer that the file leaves out."""
     routes = {k: v for k, v in _routes.to_layers(model).items() if id(k) not in skipped}
     items, optimizers = inventory.variables_of(model), inventory.optimizers_of(model)
+    unmergeable = unmergeable_among(_routes.to_layers(model))
     return {
         "format_version": _FORMAT,
         "weights": len(model.weights),
@@ -108,7 +117,10 @@ def of(model: keras.Layer, skipped: Container[int] = ()) -> dict[str, Any]:
             for layer, route in routes.items()
             if attachment.is_attached(layer)
         ],
-        "layers": [{"route": route, **_of_a_layer(layer)} for layer, route in routes.items()],
+        "layers": [
+            {"route": route, **_of_a_layer(layer), "unmergeable": layer in unmergeable}
+            for layer, route in routes.items()
+        ],
         "moves": [each for each in repairs.described(model) if each["route"] in routes.values()],
         "optimizers": {key: _of_an_optimizer(each, items) for key, each in optimizers.items()},
     }

@@ -1,9 +1,9 @@
 """The entry that an attached or repaired model adds to a file of weights.
 
 It has the recipe, the variables that Keras doesn't list, and each LoRA layer's weights unmerged.
-Keras's own part keeps the merged kernels, for stock Keras and for a model without adapters. A
-quantized kernel can't take its adapters in, so that layer is left out of Keras's part, and stock
-Keras refuses the file where it would have lost the fine-tune.
+Keras's own part keeps the merged kernels, for stock Keras and for a model without adapters. Where
+rounding a merged kernel would lose the fine-tune, that layer is left out of Keras's part, and stock
+Keras refuses the file.
 
 In Keras's store, the group `mixedgrad_entry` has the entry as JSON, and `mixedgrad_entry/<i>` has
 the array that `{"array": i}` stands for.
@@ -20,6 +20,7 @@ import keras
 import numpy as np
 from keras.optimizers import Optimizer
 
+from mixedgrad import _routes
 from mixedgrad._saving import recipe
 from mixedgrad._tf import adapters, keras_files, keras_internals, keras_layers
 from mixedgrad._training.optimizer import saved_state, wrapping
@@ -80,14 +81,15 @@ def _value(saved: Any) -> np.ndarray:
 
 
 def _leave_out(store: Any) -> None:
-    store["import mixedgrad to load this quantized layer with its adapters"] = np.zeros(0)
+    store["import mixedgrad to load this layer with its adapters"] = np.zeros(0)
 
 
 @contextlib.contextmanager
 def keras_part_for_saving(model: keras.Layer) -> Iterator[None]:
+    unmergeable = recipe.unmergeable_among(_routes.to_layers(model))
     with contextlib.ExitStack() as stack:
         for layer in filter(adapters.has_lora, keras_internals.all_layers(model)):
-            if recipe.has_unmergeable_adapters(layer):
+            if layer in unmergeable:
                 stack.enter_context(
                     keras_internals.shadowed(layer, "save_own_variables", _leave_out)
                 )
@@ -111,9 +113,10 @@ def _load_unmerged(variables: Mapping[str, Any], entry: Entry, _: Any) -> None:
 
 def _refuse(layer: keras.Layer, saved: Saved, _: Any = None) -> None:
     raise ValueError(
-        f"{layer.path} was saved as {saved['quantized']} with LoRA of {saved['lora']}, which can't "
-        f"be merged. Received: a layer of {keras_layers.policy_name(layer)} with LoRA of "
-        f"{settings.lora_of(layer)}. Quantize it as it was, and give it the same LoRA or none."
+        f"{layer.path} was saved as {saved['quantized'] or saved['policy']} with LoRA of "
+        f"{saved['lora']}, which can't be merged. Received: a layer of "
+        f"{keras_layers.policy_name(layer)} with LoRA of {settings.lora_of(layer)}. Give it the "
+        "same quantization and LoRA, or none."
     )
 
 

@@ -1,8 +1,11 @@
 """`merge_lora`."""
 
+import json
 import subprocess
 import sys
+import zipfile
 
+import h5py
 import keras
 import numpy as np
 import pytest
@@ -148,6 +151,21 @@ def test_stock_keras_loads_it(tmp_path):
     )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
     assert relative_error(np.load(tmp_path / "y.npy"), model(x)) < 0.02
+
+
+@pytest.mark.parametrize("policy", ["bfloat16", "mixed_bfloat16"])
+@pytest.mark.parametrize("size", [1e-4, 0.1], ids=["small", "large"])
+def test_a_file_is_hidden_from_stock_keras_only_if_it_would_lose_the_update(tmp_path, policy, size):
+    model, x = frozen("dense", policy)
+    mg.attach(adapt(model, size)).save(tmp_path / "model.keras")
+    model.save_weights(tmp_path / "model.weights.h5")
+    with zipfile.ZipFile(tmp_path / "model.keras") as file:
+        is_hidden = json.loads(file.read("config.json"))["class_name"] != "Sequential"
+    with h5py.File(tmp_path / "model.weights.h5") as file:
+        assert ("0" not in file["layers/dense/vars"]) == is_hidden == (size < 0.1)
+    assert_close(keras.saving.load_model(tmp_path / "model.keras")(x), model(x), 0, 0)
+    (bare := frozen("dense", policy)[0]).load_weights(tmp_path / "model.weights.h5")
+    assert relative_error(bare(x), model(x)) <= 0.01 * (not is_hidden)
 
 
 def test_what_cannot_be_merged_is_refused():

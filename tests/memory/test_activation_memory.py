@@ -45,7 +45,7 @@ def copies(monkeypatch):
     """Gets each op that is made to run a second time. Nothing is tiled instead."""
     made, clone = [], rewiring.clone
     monkeypatch.setattr(rewiring, "clone", lambda *args: made.append(clone(*args)) or made[-1])
-    monkeypatch.setattr(program, "_can_be_sliced", lambda _: False)
+    monkeypatch.setattr(program.Program, "_once_for_its_kind", lambda *_: None)
     return made
 
 
