@@ -1,7 +1,8 @@
 """Fine-tunes a pretrained language model from Hugging Face on a text file, with LoRA or whole.
 
-The last tenth of the text is held out, and its perplexity is printed before and after. To train on
-several workers, start it on each with the same arguments and its own TF_CONFIG.
+The last tenth of the text is held out, and its perplexity is printed before and after. With LoRA it
+ends by merging the adapters into a model that stock Keras loads. To train on several workers, start
+it on each with the same arguments and its own TF_CONFIG.
 """
 
 import argparse
@@ -50,6 +51,7 @@ parser.add_argument("--steps", type=positive, default=50)
 parser.add_argument("--batch-size", type=positive, default=4)
 parser.add_argument("--length", type=positive, default=64, help="the tokens in each example")
 parser.add_argument("--rank", type=positive, default=8)
+parser.add_argument("--quantize", choices=["int4", "int8"], help="the frozen weights, for QLoRA")
 parser.add_argument(
     "--all-weights", action="store_true", help="train the whole model, without LoRA"
 )
@@ -79,6 +81,8 @@ if not args.master_weights and not (args.policy == "bfloat16" and args.all_weigh
         "--no-master-weights needs --policy bfloat16 and --all-weights. Mixed policies and LoRA "
         "train float32 weights, which have no masters."
     )
+if args.quantize and args.all_weights:
+    parser.error("--quantize needs LoRA, since quantized weights can't train. Drop --all-weights.")
 if args.batch_size % args.accumulate:
     parser.error(
         f"--accumulate must divide --batch-size. Received: {args.accumulate} and {args.batch_size}"
@@ -146,6 +150,8 @@ with strategy.scope():
     longest = getattr(model.backbone, "max_sequence_length", math.inf)
     if args.length > longest:
         sys.exit(f"--length must be at most {longest} for {args.model}. Received: {args.length}.")
+    if args.quantize:
+        model.quantize(args.quantize)
     if not args.all_weights:
         model.backbone.enable_lora(args.rank)
     if args.no_dropout:
@@ -189,3 +195,9 @@ else:
     path = args.out / f"{args.policy}.lora.h5"
     model.backbone.save_lora_weights(path)
     print(f"The LoRA weights are in {path}. Load them with model.backbone.load_lora_weights.")
+    merged, path = mg.merge_lora(model), args.out / f"{args.policy}.keras"
+    merged.save(path)
+    print(
+        f"The merged model is in {path}, in {merged.backbone.token_embedding.dtype_policy.name}. "
+        "Load it with keras.saving.load_model, after importing keras_hub."
+    )

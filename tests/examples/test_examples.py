@@ -172,6 +172,30 @@ def test_a_language_model_is_fine_tuned_on_a_text_file(
 
 @pytest.mark.finetune
 @pytest.mark.filterwarnings("ignore")
+def test_qlora_ends_in_a_model_that_stock_keras_loads(example, tmp_path):
+    text = (EXAMPLES / "as_you_like_it.txt").read_text()[:3000]
+    (tmp_path / "play.txt").write_text(text)
+    options = "--text play.txt --quantize int4 --policy mixed_bfloat16 --steps 3 --length 16"
+    printed = example(SHALLOW, *options.split(), "--batch-size", 8)
+    before, after = numbers(r"([\d.]+) before, ([\d.]+) after", printed)
+    code = f"""
+import sys, huggingface_hub, keras, keras_hub, numpy as np, tokenizers
+model = keras.saving.load_model("out/lora/mixed_bfloat16.keras")
+vocabulary = huggingface_hub.hf_hub_download("distilbert/distilgpt2", "tokenizer.json")
+tokens = np.array(tokenizers.Tokenizer.from_file(vocabulary).encode({text!r}).ids)
+tokens = tokens[len(tokens) * 9 // 10 :]
+rows = tokens[np.arange(0, len(tokens) - 16, 16)[:, None] + np.arange(17)]
+logits = model({{"token_ids": rows[:, :-1], "padding_mask": rows[:, :-1] >= 0}})
+print(np.exp(keras.losses.SparseCategoricalCrossentropy(True)(rows[:, 1:], logits)))
+assert "mixedgrad" not in sys.modules
+"""
+    shipped = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
+    assert shipped.returncode == 0, shipped.stderr.decode()
+    assert abs(float(shipped.stdout.split()[-1]) - after) < 0.2 * (before - after)
+
+
+@pytest.mark.finetune
+@pytest.mark.filterwarnings("ignore")
 def test_two_workers_that_accumulate_and_shard_have_one_processs_losses(example, tmp_path):
     options = [
         "--policy",
@@ -202,7 +226,12 @@ def test_two_workers_that_accumulate_and_shard_have_one_processs_losses(example,
 
 @pytest.mark.finetune
 @pytest.mark.parametrize(
-    "options", ["--no-master-weights --policy bfloat16", "--activation-memory 0"]
+    "options",
+    [
+        "--no-master-weights --policy bfloat16",
+        "--activation-memory 0",
+        "--quantize int4 --all-weights",
+    ],
 )
 def test_a_memory_option_that_cant_work_is_refused(example, capsys, options):
     with pytest.raises(SystemExit):
