@@ -230,8 +230,8 @@ class Program:
         for op in (each for each in ops if each.device == self.device):
             made[op] = rewrite(self._ops[op]) or ()
             origins += [op] * (self._graph.num_operations() - start - len(origins))
-        for new, old in zip(self._read_the_rest(), origins, strict=True):
-            self.origins[new], new.layer = self.origins.get(old, old), old.layer
+        for new, op in zip(self._read_the_rest(), origins, strict=True):
+            self.origins[new], new.layer = self.origins.get(op, op), op.layer
         replaced: dict[Value, Value] = {}
         unwanted = in_vain()
         for op, tensors in made.items():

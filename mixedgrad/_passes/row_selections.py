@@ -90,9 +90,7 @@ class Rewriting:
         self._least_bytes = least_bytes
         self._selections: dict[Hashable, _Selection] = {}
         self._selected: dict[Any, _Selected] = {}  # By each tensor's `ref`.
-        self._lengths: dict[
-            Any, tf.Tensor
-        ] = {}  # Of the vectors with a number for each of its rows.
+        self._lengths: dict[Any, tf.Tensor] = {}  # Of vectors with a number for each row.
         self._rewritten: dict[_Selection, list[tf.Operation]] = collections.defaultdict(list)
         self._spoiled: set[_Selection] = set()
 
@@ -114,11 +112,7 @@ class Rewriting:
             return None
         self._rewritten[given[0].selection].append(op)
         for old, new in zip(op.outputs, results or (), strict=False):
-            if (
-                new is not None
-                and new.op.type == "GatherV2"
-                and old.shape.is_compatible_with([None])
-            ):
+            if new is not None and new.op.type == "GatherV2" and old.shape.rank == 1:
                 self._lengths[old.ref()] = tf.shape(given[0].selection.rows)
         return results
 
@@ -156,7 +150,7 @@ class Rewriting:
         if op.type not in (*_SLICES, *_GATHERS):
             return
         whole, part = op.inputs[0], op.outputs[0]
-        is_large = (whole.shape.num_elements() or 0) * whole.dtype.size >= self._least_bytes
+        is_large = (whole.shape.num_elements() or 0) * whole.dtype.size > self._least_bytes
         is_matrix = op.type in _SLICES or part.shape.rank == 2
         if is_large and is_matrix and whole.shape.rank > 1 and whole.dtype.is_floating:
             selection = self._selection_in(op, whole)
@@ -190,6 +184,8 @@ class Rewriting:
             leading = tf.shape(tf.reshape(selection.rows, op.inputs[1][:-1]))
             self._selected[op.outputs[0].ref()] = first._replace(leading=leading)
             return None
+        if any(x.shape.rank is None for x in op.inputs):
+            raise _UnknownError
         if op.type in _BY_ROW:
             count = _BY_ROW[op.type]
             by_row = [
@@ -231,7 +227,9 @@ class Rewriting:
         by_row = op_defs.run(op.type, [first.whole, tf.constant(1)], op.get_attr)[0]
         if axes == [rank - 1]:
             return [_taken(by_row, first, op.outputs[0].shape)]
-        column = _taken(tf.reshape(by_row, [-1, 1]), first, op.inputs[0].shape[:-1] + 1 * [1])
+        column = _taken(
+            tf.reshape(by_row, [-1, 1]), first, op.inputs[0].shape[:-1].concatenate([1])
+        )
         return op_defs.run(op.type, [column, op.inputs[1]], op.get_attr)
 
     def _on_all_rows(self, x: tf.Tensor, first: _Selected, is_by_row: bool = False) -> tf.Tensor:
@@ -296,6 +294,8 @@ def _is_from_row_sums(op: tf.Operation, width: int) -> bool:
 def _summed_to(op: tf.Operation) -> list[int | None] | None:
     """Its shape, if it undoes a broadcast that only a run could tell, and is then reshaped."""
     if op.type != "Sum" or op.inputs[1].op.type != "BroadcastGradientArgs":
+        return None
+    if op.inputs[0].shape.rank is None:
         return None
     shapes = [each.outputs[0].shape for each in op.outputs[0].consumers()]
     return shapes[0].as_list() if len(shapes) == 1 and shapes[0].rank is not None else None

@@ -98,6 +98,8 @@ NEAR_MISSES = {
     "two slices": lambda z: (z[:, 1:] - z[:, :-1]) ** 2,
     "some classes too": lambda z: tf.nn.log_softmax(z[:, :-1, :-1])[..., 0],
     "a mean over the rows": lambda z: tf.reduce_mean(z[:, :-1], 1) ** 2,
+    "each row's largest": lambda z: tf.reduce_max(z[:, :-1], -1) ** 2,
+    "a temperature": lambda z: tf.sin(tf.boolean_mask(z, KEPT) * z[0, 0, 0]),
     "a mean over all": lambda z: tf.reduce_mean(z[:, :-1] ** 2, [1, 2]) ** 2,
     "rows that are broadcast": lambda z: tf.sin(z[:1, :-1] * tf.constant([[[1.0]], [[2.0]]])),
     "a weight for each position": lambda z: tf.sin(z[:, 1:] * normal(LENGTH - 1, 1)),
@@ -110,10 +112,12 @@ NEAR_MISSES = {
 @pytest.mark.shortcut
 @pytest.mark.filterwarnings("ignore:A memory_budget")
 @pytest.mark.parametrize("name", NEAR_MISSES)
-def test_work_that_is_not_row_by_row_stays_right(run_without_xla, name):
+@both_ways
+def test_work_that_is_not_row_by_row_stays_right(name, jit_compile):
     function = lambda hidden, kernel: tf.reduce_mean(NEAR_MISSES[name](hidden @ kernel))
-    step = mg.function(with_gradients(function, mg.GradientTape), memory_budget=2 * WHOLE)
-    expected = run_without_xla(with_gradients(function, tf.GradientTape), *SOURCES[:2])
+    options = {"memory_budget": 2 * WHOLE, "jit_compile": jit_compile}
+    step = mg.function(with_gradients(function, mg.GradientTape), **options)
+    expected = with_gradients(function, tf.GradientTape)(*SOURCES[:2])
     assert_close(step(*SOURCES[:2]), expected, 1e-4, 1e-4)
 
 

@@ -12,7 +12,7 @@ from mixedgrad._rules import Rerun
 from mixedgrad._upstream import upstream
 
 _COMPARING = ("Equal", "Greater", "Less", "MaxPool3DGrad", "MaxPoolGrad", "NotEqual")
-_COPYING = ("BroadcastTo", "Cast", "GatherV2", "Slice", "StridedSlice", "Tile", "Transpose")
+_COPYING = ("BroadcastTo", "Cast", "GatherV2", "Pad", "Slice", "StridedSlice", "Tile", "Transpose")
 
 
 class Tie(NamedTuple):
