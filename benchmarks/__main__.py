@@ -18,7 +18,17 @@ PARTS = (
     "startup",
     "without_xla",
 )
-WITH_KERAS_HUB = ("bert", "first_step", "long_text", "pretrained", "t5", "tiling", "whole_step")
+WITH_KERAS_HUB = (
+    "bert",
+    "first_step",
+    "long_text",
+    "pretrained",
+    "real_size",
+    "small_updates",
+    "t5",
+    "tiling",
+    "whole_step",
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks")

@@ -38,12 +38,13 @@ _COMPILER = (
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """What `h100.py` reports: scratch bytes, kernels, host waits, and CPU seconds of compiling."""
+    """What `h100.py` reports: scratch bytes, kernels, host waits, and what compiling took."""
 
     scratch: int
     kernels: list[dict[str, Any]]
     waits: int
-    compiling: float
+    compiling: float  # In seconds of the processor.
+    memory: int  # The bytes by which that raised the resident memory.
 
     @property
     def seconds(self) -> float:

@@ -176,6 +176,12 @@ def waits(program: dict[str, Computation]) -> int:
     return sum(each.opcode == "conditional" for own in program.values() for each in own.values())
 
 
+def _most_resident() -> int:
+    return 1024 * int(
+        re.search(r"VmHWM:\s+(\d+)", pathlib.Path("/proc/self/status").read_text())[1]
+    )
+
+
 def main(paths: list[pathlib.Path]) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"
     from jax.experimental import topologies
@@ -192,17 +198,21 @@ def main(paths: list[pathlib.Path]) -> None:
     ]
     devices = xla_client.DeviceList(tuple(topology.devices))
     for path in paths:
-        start = time.process_time()
         with mlir.make_ir_context():
             module = ir.Module.parse(path.read_text())
+            pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+            start, before = time.process_time(), _most_resident()
             program = topology.devices[0].client.compile(module, devices, options)
-        compiling = time.process_time() - start
+        compiling, memory = time.process_time() - start, _most_resident() - before
         hlo = program.hlo_modules()[0].to_string()
         path.with_suffix(".hlo").write_text(hlo)
         scratch = program.get_compiled_memory_stats().temp_size_in_bytes
         computations = _computations(hlo)
         figures = {"scratch": scratch, "waits": waits(computations), "compiling": compiling}
-        print(json.dumps(figures | {"kernels": list(kernels(computations))}), flush=True)
+        print(
+            json.dumps(figures | {"memory": memory, "kernels": list(kernels(computations))}),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
