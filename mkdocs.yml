@@ -23,6 +23,7 @@ nav:
   - precision.md
   - accelerators.md
   - training.md
+  - lora.md
   - resuming.md
   - memory.md
   - float16.md
