@@ -4,6 +4,7 @@ A config doesn't say which sublayers have adapters, are frozen, quantized or rep
 model was attached; or which weights its optimizers update and leave out of weight decay.
 """
 
+import json
 import statistics
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
@@ -64,7 +65,8 @@ def unmergeable_among(layers: Iterable[keras.Layer]) -> set[keras.Layer]:
 
 def _inputs_quantizer_of(layer: keras.Layer) -> Any:
     """A sublayer is loaded by its policy alone, which doesn't say if its inputs are quantized."""
-    return keras.saving.serialize_keras_object(getattr(layer, "inputs_quantizer", None))
+    config = keras.saving.serialize_keras_object(getattr(layer, "inputs_quantizer", None))
+    return json.loads(json.dumps(config))  # As a file gives it back.
 
 
 def _of_a_layer(layer: keras.Layer) -> dict[str, Any]:

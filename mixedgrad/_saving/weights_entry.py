@@ -193,12 +193,13 @@ def loading(
     model: keras.Layer, entry: Entry, skipped: Container[int] = (), *, may_skip: bool = False
 ) -> Iterator[None]:
     """Around the loading of Keras's own part."""
-    loaders = list(_layer_loaders(model, entry, skipped, may_skip=may_skip))
-    with contextlib.ExitStack() as stack:
-        for owner, load in (*loaders, *_optimizer_loaders(model, entry)):
-            stack.enter_context(keras_internals.shadowed(owner, "load_own_variables", load))
-        yield
-    keras_layers.refresh_constants(model)
-    recipe.restore_arithmetic(model, entry["recipe"])
+    with keras_layers.keeping_a_train_function(model):
+        loaders = list(_layer_loaders(model, entry, skipped, may_skip=may_skip))
+        with contextlib.ExitStack() as stack:
+            for owner, load in (*loaders, *_optimizer_loaders(model, entry)):
+                stack.enter_context(keras_internals.shadowed(owner, "load_own_variables", load))
+            yield
+        keras_layers.refresh_constants(model)
+        recipe.restore_arithmetic(model, entry["recipe"])
     own = unlisted.variables_of(model, create=True, skipped=skipped)
     unlisted.assign_fitting(own, {k: _value(v) for k, v in entry["unlisted"].items() if k in own})

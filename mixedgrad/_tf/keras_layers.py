@@ -182,6 +182,17 @@ def forget_traces(layer: keras.Layer) -> None:
             member._descriptor_cache.pop(layer, None)
 
 
+@contextlib.contextmanager
+def keeping_a_train_function(model: keras.Layer) -> Iterator[None]:
+    """A callback may load weights, and `fit` then calls it without asking for a new one."""
+    had_one = getattr(model, "train_function", None) is not None
+    try:
+        yield
+    finally:
+        if had_one and model.train_function is None:
+            model.make_train_function()
+
+
 def refresh_constants(model: keras.Layer) -> None:
     """`Normalization` and its like keep copies of their variables, and so does each trace."""
     layers = list(keras_internals.all_layers(model))

@@ -249,5 +249,6 @@ def load_state(model: keras.Model, path: str | os.PathLike[str]) -> None:
     unlisted.assign_fitting(unlisted.skip_counters(model, create=True), contents.get("skips", {}))
     step_variables.of(model).written.update(changed)
     step_variables.of(model).assign(contents.get("outside", {}))
-    keras_layers.refresh_constants(model)
+    with keras_layers.keeping_a_train_function(model):
+        keras_layers.refresh_constants(model)
     gaps.note_whole(model)

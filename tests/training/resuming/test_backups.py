@@ -197,6 +197,23 @@ def test_lora_in_half_precision_under_xla_goes_on_with_the_batches_that_were_lef
     assert_same(everything(model), everything(train()))
 
 
+def test_a_model_whose_traces_a_load_makes_stale_goes_on(tmp_path):
+    x = np.random.default_rng(0).normal(size=(16, 4))
+
+    def train(*more):
+        keras.utils.set_random_seed(0)
+        (norm := keras.layers.Normalization()).adapt(x)
+        model = keras.Sequential([keras.Input((4,)), norm, keras.layers.Dense(1)])
+        mg.attach(model).compile("sgd", "mse")
+        with contextlib.suppress(StopError):
+            model.fit(x, x[:, 0], 4, 2, verbose=0, callbacks=list(more))
+        return model
+
+    train(callbacks.BackupAndRestore(tmp_path, 2), Stop(6))
+    resumed = train(callbacks.BackupAndRestore(tmp_path, 2))
+    assert_same(everything(resumed), everything(train()))
+
+
 @pytest.mark.slow
 def test_a_process_that_is_killed_while_it_saves(tmp_path):
     """Each run is killed at a random call of `fsync`, so with a draft that is whole or isn't."""
