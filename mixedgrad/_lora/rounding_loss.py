@@ -13,7 +13,7 @@ from mixedgrad._tf import adapters
 _MOST_ROWS = 256  # Of each weight. They are spread evenly, and stand for the rest.
 
 
-class Outcome(NamedTuple):
+class RoundedChange(NamedTuple):
     """How much of the change is `kept`, and the `error` beside it. Both are shares of its size."""
 
     kept: float
@@ -36,7 +36,7 @@ def _sums(layer: keras.Layer) -> np.ndarray:
         return every * np.array([each.sum() for each in products])
 
 
-def outcome_for(layers: Iterable[keras.Layer]) -> Outcome:
+def outcome_for(layers: Iterable[keras.Layer]) -> RoundedChange:
     """Over all that have adapters and compute in half precision."""
     size, kept, error = sum(map(_sums, filter(is_rounded, layers)), np.zeros(3)).tolist()
-    return Outcome(kept / size, (error / size) ** 0.5) if size else Outcome(1, 0)
+    return RoundedChange(kept / size, (error / size) ** 0.5) if size else RoundedChange(1, 0)

@@ -43,7 +43,7 @@ class StepPlan(NamedTuple):
     has_room: bool
 
 
-class _Trial(NamedTuple):
+class _SizedLayout(NamedTuple):
     """A layout with a size of tiles. `floor` is its peak if it kept no activation at all."""
 
     layout: Layout
@@ -115,7 +115,7 @@ class _Planner:
         """Returns the most that one turn of a loop holds."""
         return layout.choose_tiles(tile_bytes, self._step.sizes, under_xla=self._program.under_xla)
 
-    def _trials(self, layout: Layout) -> Iterator[_Trial]:
+    def _trials(self, layout: Layout) -> Iterator[_SizedLayout]:
         """With ever smaller tiles."""
         gradients = [
             layout.gradient(each, self._program.replaced, self._ways) for each in self._gradients
@@ -127,17 +127,19 @@ class _Planner:
             turn = self._size_tiles(layout, tile_bytes)
             if turn != before:
                 floor = self._step.peak(ops, reading_nothing=backward, kept=made).bytes
-                yield _Trial(layout, ops, gradients, tile_bytes, turn, floor, self._step.time(ops))
+                yield _SizedLayout(
+                    layout, ops, gradients, tile_bytes, turn, floor, self._step.time(ops)
+                )
             before = turn
 
     def _excess(self, peak: float, held: Iterable[float]) -> float:
         pairs = zip([peak, *held], [self._budget, *self._limits], strict=True)
         return max(figure / max(limit, 1) for figure, limit in pairs)
 
-    def _least_excess(self, trial: _Trial) -> float:
+    def _least_excess(self, trial: _SizedLayout) -> float:
         return self._excess(trial.floor, [trial.turn] * len(self._limits))
 
-    def _choices(self, trial: _Trial) -> Iterator[_Choice]:
+    def _choices(self, trial: _SizedLayout) -> Iterator[_Choice]:
         """With as much recomputed as the limits ask for, or as can be."""
         self._size_tiles(trial.layout, trial.tile_bytes)
         searches = [PriceSearch(problem_of(self._program, each)) for each in trial.gradients]
@@ -153,7 +155,7 @@ class _Planner:
                 choice = tried(room := max(room, 0))
         yield choice
 
-    def _choice(self, trial: _Trial, searches: list[PriceSearch], room: float) -> _Choice:
+    def _choice(self, trial: _SizedLayout, searches: list[PriceSearch], room: float) -> _Choice:
         ops, time, again, kept = trial.ops, trial.time, [], []
         for gradient, search, limit in zip(trial.gradients, searches, self._limits, strict=True):
             plan = search.cheapest(min(room, limit))
@@ -168,7 +170,7 @@ class _Planner:
     def choose(self) -> _Choice:
         """Searching for what to recompute takes long, so it waits where that can't be enough."""
         choices: list[_Choice] = []
-        hopeless: list[_Trial] = []
+        hopeless: list[_SizedLayout] = []
 
         def time_to_fit(layout: Layout) -> float:
             for trial in self._trials(layout):

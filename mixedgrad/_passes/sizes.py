@@ -16,7 +16,7 @@ def as_text(size: float) -> str:
     return f"{size / 1024**power:.{3 + (size / 1024**power >= 1000)}g} {UNITS[power]}"
 
 
-class _Remembered(dict[Value, float]):
+class _Lookup(dict[Value, float]):
     """A planner asks millions of times, and a dictionary answers with no call of Python's."""
 
     def __init__(self, find: Callable[[Value], float]) -> None:
@@ -34,9 +34,9 @@ class Sizes:
     """Follows ops in order. What matters is how sizes compare, so one guess is carried onward."""
 
     def __init__(self) -> None:
-        self._elements = _Remembered(_guessed_elements)
+        self._elements = _Lookup(_guessed_elements)
         self.elements = self._elements.__getitem__
-        self.bytes = _Remembered(self._bytes).__getitem__
+        self.bytes = _Lookup(self._bytes).__getitem__
 
     def _bytes(self, value: Value) -> float:
         if value.saved is not None:
