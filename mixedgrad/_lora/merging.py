@@ -3,7 +3,7 @@
 import inspect
 import statistics
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -49,7 +49,9 @@ def _plain_config(config: Any, usual: str, dtype: str | None) -> Any:
         own = config["config"].get("name") or config["config"].get("source_name") or usual
         return dtype if dtype and (own == usual or "16" in own) else own
     plain = {k: _plain_config(v, usual, dtype) for k, v in config.items() if k not in _LEFT_OUT}
-    return plain | {"dtype": dtype} if dtype and plain.get("dtype") == usual else plain
+    # A name may be a policy's or a tensor's, and float32 is right for either.
+    is_half = "16" in usual and plain.get("dtype") == usual
+    return plain | {"dtype": dtype} if dtype == "float32" and is_half else plain
 
 
 def _made_like(model: keras.Model, layers: Iterable[keras.Layer], dtype: str | None) -> keras.Model:
@@ -71,14 +73,17 @@ def _is_configured(part: Any) -> bool:
     return inspect.isfunction(part) or hasattr(type(part), "get_config")
 
 
-def _pairs(old: keras.Layer, new: keras.Layer) -> Iterator[tuple[keras.Layer, Any]]:
+def _pairs(old: keras.Layer, new: keras.Layer) -> dict[keras.Layer, Any]:
     """With the layers that Keras doesn't list, such as a keras-hub task's preprocessor."""
-    routes = _routes.to_layers(old)
     twins = {_routes.as_text(route): each for each, route in _routes.to_layers(new).items()}
-    yield from ((each, twins.get(_routes.as_text(route))) for each, route in routes.items())
-    for name, part in vars(old).items():
-        if isinstance(part, keras.Layer) and part not in routes and getattr(new, name, None):
-            yield from _pairs(part, getattr(new, name))
+    pairs = {x: twins.get(_routes.as_text(route)) for x, route in _routes.to_layers(old).items()}
+    waiting = list(pairs)
+    while waiting:
+        for name, part in vars(layer := waiting.pop()).items():
+            if isinstance(part, keras.Layer) and part not in pairs:
+                pairs[part] = getattr(pairs[layer], name, None)
+                waiting.append(part)
+    return pairs
 
 
 def _merge(old: keras.Layer, new: keras.Layer) -> None:
@@ -94,8 +99,9 @@ def _merge(old: keras.Layer, new: keras.Layer) -> None:
 
 def _copy(old: keras.Layer, new: keras.Layer) -> None:
     store: dict[str, Any] = {}
-    old.save_own_variables(store)
-    new.load_own_variables(store)
+    if old.built:
+        old.save_own_variables(store)
+        new.load_own_variables(store)
     if hasattr(old, "save_assets"):
         with tempfile.TemporaryDirectory() as folder:
             old.save_assets(folder)
@@ -129,12 +135,12 @@ def merge_lora(model: keras.Model, *, dtype: str | None = None) -> keras.Model:
     if dtype is None and (any(map(_is_widened, layers)) or outcome_for(layers).error > _MOST_ERROR):
         dtype = "float32"
     merged = _made_like(model, layers, dtype)
-    for old, new in _pairs(model, merged):
+    for old, new in _pairs(model, merged).items():
         is_changed = adapters.has_lora(old) or (old.weights and old.quantization_mode)
         if isinstance(old, adapters.LAYERS) and is_changed:
             _require_plain(old, new, dtype)
             _merge(old, new)
-        elif new is not None and old.built:
+        elif new is not None:
             _copy(old, new)
         elif old.weights:
             _require_plain(old, new, dtype)

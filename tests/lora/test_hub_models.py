@@ -124,3 +124,16 @@ def test_attention_with_a_column_of_sinks_is_tiled(planned):
 
     assert_close(loss_and_gradient(memory_budget="3MB"), loss_and_gradient(), 1e-3, 1e-6)
     assert largest(planned[0]) < 2 * 4 * 401**2 / 4
+
+
+def test_a_merged_task_keeps_its_tokenizer():
+    import keras_hub
+
+    vocabulary = {"<|endoftext|>": 0, "a": 1, "b": 2, "ab": 3}
+    tokenizer = keras_hub.models.GPT2Tokenizer(vocabulary, ["a b"])
+    backbone = keras_hub.models.GPT2Backbone(4, 1, 2, 8, 8)
+    backbone.enable_lora(2)
+    preprocessor = keras_hub.models.GPT2CausalLMPreprocessor(tokenizer, 6)
+    merged = mg.merge_lora(keras_hub.models.GPT2CausalLM(backbone, preprocessor))
+    assert merged.preprocessor.tokenizer is not tokenizer
+    assert list(merged.preprocessor.tokenizer("aba")) == [3, 1]

@@ -65,6 +65,14 @@ def test_a_dtype_that_is_asked_for_is_taken():
     assert share(array(merged(x)) - before, change) < 0.9
 
 
+@pytest.mark.parametrize("policy", ["float32", "bfloat16"])
+def test_so_is_a_mixed_policy(policy):
+    model, x = frozen("heads", policy)
+    merged = mg.merge_lora(adapt(model, 0.1), dtype="mixed_float16")
+    assert merged.layers[0].dtype_policy.name == "mixed_float16"
+    assert relative_error(merged(x), model(x)) < 0.01
+
+
 @pytest.mark.parametrize("name", QUANTIZED)
 @pytest.mark.parametrize("quantized", ["int8", "int8 weights", "int4", "int4 by channel"])
 def test_quantized_weights_are_dequantized(name, quantized):
