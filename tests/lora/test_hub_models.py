@@ -43,7 +43,7 @@ def test_generate_has_the_adapters_full_effect():
     """Its logits are seen through a sampler, which is given them under XLA and with the cache."""
     import keras_hub
 
-    seen = tf.Variable(tf.zeros([64, SIZES["vocabulary_size"]]))
+    seen = tf.Variable(tf.zeros([2048, SIZES["vocabulary_size"]]))
 
     class Watching(keras_hub.samplers.GreedySampler):
         def compute_probabilities(self, logits):
@@ -51,7 +51,7 @@ def test_generate_has_the_adapters_full_effect():
             return super().compute_probabilities(logits)
 
     def effect(model):
-        x = batch(64, 4)[0]
+        x = batch(2048, 4)[0]
         x["padding_mask"][:, -1] = False
         model.compile(sampler=Watching(), jit_compile=True)
         model.generate(x, stop_token_ids=None)
@@ -64,7 +64,7 @@ def test_generate_has_the_adapters_full_effect():
     model = adapted(2e-5)
     exact = mg.merge_lora(model, dtype="float32")
     plain = mg.merge_lora(adapted(0), dtype="float32")
-    x = {name: each[:, :3] for name, each in batch(64, 4)[0].items()}
+    x = {name: each[:, :3] for name, each in batch(2048, 4)[0].items()}
     expected = array(exact(x) - plain(x))[:, -1]
     assert share(effect(mg.attach(model)), expected) == pytest.approx(1, abs=0.1)
 
