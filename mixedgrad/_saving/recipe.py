@@ -156,6 +156,8 @@ def made_from(config: Mapping[str, Any], recipe: Recipe) -> keras.Layer:
         is_other = policy.name != layer.dtype_policy.name
         if is_plain and is_other and policy.variable_dtype == layer.variable_dtype:
             keras_layers.set_policy(layer, policy)
+        if saved["lora"] and adapters.has_lora(layer):  # Keras 3.10 forgets it as it builds.
+            layer.lora_alpha = saved["lora"]["lora_alpha"]
     return model
 
 
