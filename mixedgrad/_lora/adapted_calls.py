@@ -34,14 +34,17 @@ def enabling(original: Method, layer: keras.Layer, /, *args: Any, **kwargs: Any)
 def with_adapters(original: Method, layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
     """Stands for `call` and for `quantized_call`."""
     is_own = getattr(original, "__self__", None) is layer  # Else the user has replaced the method.
-    has_lora = is_own and adapters.has_lora(layer) and layer.quantization_mode != "float8"
-    is_packed = is_own and isinstance(layer, layers.Embedding) and layer.quantization_mode == "int4"
-    if has_lora or is_packed:
-        if adapters.is_as_keras_wrote_it(layer) and _is_usual(*args, **kwargs):
-            return _call_for(layer)(layer, *args, **kwargs)
-        if has_lora:
-            return _in_float32(original.__name__, layer, args, kwargs)
-    return converted(original)(*args, **kwargs)
+    has_lora = adapters.has_lora(layer) and layer.quantization_mode != "float8"
+    is_packed = isinstance(layer, layers.Embedding) and layer.quantization_mode == "int4"
+    is_known = (has_lora or is_packed) and is_own and adapters.is_as_keras_wrote_it(layer)
+    if is_known and _is_usual(*args, **kwargs):
+        return _call_for(layer)(layer, *args, **kwargs)
+    if not has_lora or tf.as_dtype(layer.compute_dtype) not in HALF:
+        return converted(original)(*args, **kwargs)
+    if not is_own:  # That function knows no twin.
+        return _in_float32(original, layer, args, kwargs)
+    twin = keras_layers.twin(layer)
+    return _in_float32(getattr(twin, original.__name__), twin, args, kwargs)
 
 
 def _is_usual(inputs: Any, *_: Any, **__: Any) -> bool:
@@ -55,15 +58,16 @@ def _call_for(layer: keras.Layer) -> Any:
     return _convolution if isinstance(layer, adapters.CONVOLUTIONS) else _projection
 
 
-def _in_float32(method: str, layer: keras.Layer, args: Any, kwargs: Any) -> Any:
+def _in_float32(method: Method, layer: keras.Layer, args: Any, kwargs: Any) -> Any:
     """The slow way, which is right whatever the layer does with its merged weight."""
-    dtype, wide = tf.as_dtype(layer.compute_dtype), keras_layers.twin(layer)
-    if dtype not in HALF:
-        return converted(getattr(wide, method))(*args, **kwargs)
-    keras_layers.set_policy(wide, keras_layers.widened(layer.dtype_policy))
+    dtype, policy = tf.as_dtype(layer.compute_dtype), layer.dtype_policy
     args, kwargs = _recast((args, kwargs), dtype, tf.float32)
-    with adapters.reading_variables_as("float32"):
-        return _recast(converted(getattr(wide, method))(*args, **kwargs), tf.float32, dtype)
+    keras_layers.set_policy(layer, keras_layers.widened(policy))
+    try:
+        with adapters.reading_variables_as("float32"):
+            return _recast(converted(method)(*args, **kwargs), tf.float32, dtype)
+    finally:
+        keras_layers.set_policy(layer, policy)
 
 
 def _recast(values: Any, old: tf.DType, new: tf.DType) -> Any:

@@ -190,6 +190,16 @@ def test_a_tied_head_has_its_tables_adapters(run, quantized):
     assert share(change, 2 * array(x) @ (array(a) @ array(b)).T) == pytest.approx(1, abs=0.05)
 
 
+def test_a_call_that_the_user_has_wrapped_keeps_its_wrapper_and_its_adapters(run):
+    model, x = frozen("dense", "mixed_bfloat16")
+    layer, call = model.layers[0], model.layers[0].call
+    layer.call = lambda inputs, training=None: 2 * call(inputs)
+    adapt(mg.attach(model), 3e-4)
+    change, _ = effect(run.compiled(lambda x: model(x)), model, x)
+    assert share(change, 2 * exact_effect("dense", model, x)) == pytest.approx(1, abs=0.1)
+    assert model(x).dtype == layer.compute_dtype == "bfloat16"
+
+
 def test_sparse_inputs_and_masks_pass_as_in_keras():
     dense, table = layers.Dense(3, lora_rank=2), layers.Embedding(5, 4, mask_zero=True, lora_rank=2)
     model = keras.Sequential([keras.Input((3,), dtype="int32"), table, dense])
