@@ -19,14 +19,6 @@ _EXACT_INTEGERS = {tf.float16: 2**11, tf.bfloat16: 2**8}
 _POSITIONS = ("positions", "position_ids")
 
 
-def _cast(values: Any, dtypes: Any, dtype: Any) -> Any:
-    def cast(x: Any) -> Any:
-        is_chosen = isinstance(x, tf.Tensor | tf.RaggedTensor) and x.dtype in dtypes
-        return keras_internals.with_mask_of(x, tf.cast(x, dtype)) if is_chosen else x
-
-    return keras.tree.map_structure(cast, values)
-
-
 def widen(layer: keras.Layer) -> None:
     """Makes it compute in float32, on inputs that Keras then doesn't round. Its config stays."""
     if tf.as_dtype(dtype := layer.compute_dtype) in HALF:
@@ -43,11 +35,11 @@ def result_dtype(layer: keras.Layer) -> str | None:
 def rounding_once(original: Method, layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
     if (dtype := result_dtype(layer)) is None:
         return converted(original)(*args, **kwargs)
-    args, kwargs = _cast((args, kwargs), HALF, tf.float32)
+    args, kwargs = keras_layers.recast((args, kwargs), HALF, tf.float32)
     result = converted(original)(*args, **kwargs)
     if isinstance(result, dict):  # An augmentation's labels and boxes are no activations.
-        return result | {"images": _cast(result["images"], [tf.float32], dtype)}
-    return _cast(result, [tf.float32], dtype)
+        return result | {"images": keras_layers.recast(result["images"], [tf.float32], dtype)}
+    return keras_layers.recast(result, [tf.float32], dtype)
 
 
 def rounding_angles(original: Method, layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
@@ -69,7 +61,7 @@ def keeping_positions(original: Method, layer: keras.Layer, /, *args: Any, **kwa
     """For a layer that Keras casts nothing for, since `autocast` is off."""
     positions = {name: kwargs.pop(name) for name in _POSITIONS if name in kwargs}
     floats = HALF | {tf.float32, tf.float64}
-    first, kwargs = _cast((args[:1], kwargs), floats, layer.compute_dtype)
+    first, kwargs = keras_layers.recast((args[:1], kwargs), floats, layer.compute_dtype)
     return converted(original)(*first, *args[1:], **kwargs, **positions)
 
 
@@ -100,5 +92,5 @@ def looking_up(original: Method, layer: keras.Layer, /, inputs: Any, *args: Any,
 
 def measuring(original: Method, _: keras.Metric, /, *args: Any, **kwargs: Any) -> Any:
     """Keras's metrics cast the labels to the predictions' dtype, and compute in it."""
-    args, kwargs = _cast((args, kwargs), HALF, tf.float32)
+    args, kwargs = keras_layers.recast((args, kwargs), HALF, tf.float32)
     return converted(original)(*args, **kwargs)

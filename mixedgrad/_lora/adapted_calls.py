@@ -61,21 +61,13 @@ def _call_for(layer: keras.Layer) -> Any:
 def _in_float32(method: Method, layer: keras.Layer, args: Any, kwargs: Any) -> Any:
     """The slow way, which is right whatever the layer does with its merged weight."""
     dtype, policy = tf.as_dtype(layer.compute_dtype), layer.dtype_policy
-    args, kwargs = _recast((args, kwargs), dtype, tf.float32)
+    args, kwargs = keras_layers.recast((args, kwargs), [dtype], tf.float32)
     keras_layers.set_policy(layer, keras_layers.widened(policy))
     try:
         with adapters.reading_variables_as("float32"):
-            return _recast(converted(method)(*args, **kwargs), tf.float32, dtype)
+            return keras_layers.recast(converted(method)(*args, **kwargs), [tf.float32], dtype)
     finally:
         keras_layers.set_policy(layer, policy)
-
-
-def _recast(values: Any, old: tf.DType, new: tf.DType) -> Any:
-    def cast(x: Any) -> Any:
-        is_old = tf.is_tensor(x) and x.dtype == old
-        return keras_internals.with_mask_of(x, tf.cast(x, new)) if is_old else x
-
-    return keras.tree.map_structure(cast, values)
 
 
 def _finished(layer: keras.Layer, result: tf.Tensor, bias: Any) -> tf.Tensor:

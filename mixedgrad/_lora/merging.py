@@ -29,13 +29,9 @@ def _merged_weight(layer: keras.Layer) -> tf.Tensor:
     return frozen + tf.tensordot(a, b, 1)
 
 
-def _unquantized(policy_name: str) -> str:
-    return policy_name.rpartition("_from_")[2]
-
-
 def _is_widened(layer: keras.Layer) -> bool:
     """By mixedgrad, which a config doesn't tell."""
-    named = keras.DTypePolicy(_unquantized(keras_layers.policy_name(layer)))
+    named = keras.DTypePolicy(keras_layers.unquantized_policy_name(layer))
     return named.compute_dtype != layer.compute_dtype
 
 
@@ -56,7 +52,7 @@ def _plain_config(config: Any, usual: str, dtype: str | None) -> Any:
 
 def _made_like(model: keras.Model, layers: Iterable[keras.Layer], dtype: str | None) -> keras.Model:
     """A config leaves the policy of a subclass's own layers to the global one."""
-    usual = statistics.mode(_unquantized(keras_layers.policy_name(each)) for each in layers)
+    usual = statistics.mode(map(keras_layers.unquantized_policy_name, layers))
     parts = [x for layer in layers for x in (layer, *vars(layer).values())]
     users = (x if inspect.isfunction(x) else type(x) for x in parts if _is_configured(x))
     known = {each.__name__: each for each in users if not keras_layers.is_built_in(each)}

@@ -73,7 +73,7 @@ def _of_a_layer(layer: keras.Layer) -> dict[str, Any]:
     weights, others, _ = keras_layers.own_variables(layer)
     is_quantized = layer.quantization_mode is not None and bool(weights or others)
     return {
-        "policy": keras_layers.policy_name(layer).rpartition("_from_")[2],
+        "policy": keras_layers.unquantized_policy_name(layer),
         "trainable": layer.trainable,
         "trainable_weights": [each.trainable for each in weights],
         "lora": settings.lora_of(layer),

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import keras
@@ -50,6 +50,16 @@ def widened(policy: Any) -> Any:
     return wide
 
 
+def recast(values: Any, dtypes: Container[tf.DType], dtype: Any) -> Any:
+    """A call's arguments or results, with each tensor of these `dtypes` cast. Masks stay."""
+
+    def cast(x: Any) -> Any:
+        is_chosen = tf.is_tensor(x) and not isinstance(x, tf.Variable) and x.dtype in dtypes
+        return keras_internals.with_mask_of(x, tf.cast(x, dtype)) if is_chosen else x
+
+    return keras.tree.map_structure(cast, values)
+
+
 def has_policy_map(layer: keras.Layer) -> bool:
     return isinstance(layer.dtype_policy, keras.dtype_policies.DTypePolicyMap)
 
@@ -61,6 +71,10 @@ def policy_name(layer: keras.Layer) -> str:
         return own.name
     mixed = "" if own.compute_dtype == own.variable_dtype else "mixed_"
     return f"{own.get_config()['mode']}_from_{mixed}{own.compute_dtype}"
+
+
+def unquantized_policy_name(layer: keras.Layer) -> str:
+    return policy_name(layer).rpartition("_from_")[2]
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
